@@ -7,19 +7,19 @@ from functools import partial
 from pathlib import Path
 
 from slopecap.data.arrays import ImageArray
-from slopecap.data.source import stamp
+from slopecap.data.source import open_bytes, stamp
 from slopecap.data.stored import StoredArray, open_idx, open_npy
 from slopecap.errors import SlopecapError, printable
 
 _IMAGE_KEYS = ("images", "x", "data", "imgs", "image", "samples", "arr_0")
-_LABEL_KEYS = ("labels", "y", "targets", "label", "target")
+_LABEL_KEYS = ("labels", "y", "targets", "label", "target", "arr_1")
 _CLASS_KEYS = ("classes", "class_names", "label_names", "target_names")
 _IDX_IMAGES = re.compile(r"images.idx[34]")
 _IDX_SPLITS = {"train": ("train",), "test": ("test", "t10k")}
 
 
 def from_npy(path: Path) -> ImageArray:
-    images = open_npy(str(path), partial(path.open, "rb"))
+    images = open_npy(str(path), partial(open_bytes, path))
     reason = "an .npy holds one array; save an .npz with `images` and `labels`"
     return ImageArray(stamp(path.stat()), images, why_unlabelled=reason)
 
@@ -35,7 +35,8 @@ def from_npz(path: Path, archive: zipfile.ZipFile, split: str) -> ImageArray:
         return None
 
     # Images and labels are looked up under one pattern, so that they come from one split.
-    for pattern in (f"{{}}_{split}", f"{split}_{{}}", "{}"):
+    other = "test" if split == "train" else "train"
+    for pattern in (f"{{}}_{split}", f"{split}_{{}}", "{}", f"{{}}_{other}", f"{other}_{{}}"):
         if images := first(map(pattern.format, _IMAGE_KEYS)):
             labels = first(map(pattern.format, _LABEL_KEYS))
             break

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import IO
 
 from slopecap.data.pictures import picture_suffixes
-from slopecap.data.source import Skipped, describe, stamp
+from slopecap.data.source import Skipped, describe, open_bytes, stamp
 
 _CLUTTER = {
     "__MACOSX",
@@ -111,7 +111,7 @@ def _walk(root: Path) -> Iterator[File | Skipped]:
                 add = queue.append if entry.is_symlink() else queue.appendleft
                 add((Path(entry.path), name + "/"))
             elif stat.S_ISREG(status.st_mode) and _may_be_picture(name):
-                yield File(name, stamp(status), partial(open, entry.path, "rb"))
+                yield File(name, stamp(status), partial(open_bytes, entry.path))
 
 
 def _member_name(info: zipfile.ZipInfo) -> str:

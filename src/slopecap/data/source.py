@@ -3,7 +3,7 @@
 import os
 from collections.abc import Generator
 from dataclasses import dataclass
-from typing import Protocol
+from typing import IO, Protocol
 
 import numpy as np
 
@@ -58,6 +58,10 @@ class Source(Protocol):
 
     def label(self, names: list[str]) -> Labelling:
         """Label the images that `read` gave under these names."""
+
+
+def open_bytes(path: str | os.PathLike[str]) -> IO[bytes]:
+    return open(path, "rb")  # noqa: PTH123 - a Path for each of 100,000 files is slow
 
 
 def stamp(status: os.stat_result) -> tuple[int, int, int]:
