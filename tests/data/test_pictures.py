@@ -171,6 +171,7 @@ def test_pictures_past_the_budget_are_decoded_alone(tmp_path, monkeypatch):
     monkeypatch.setattr(pictures, "fit", exclusive_fit)
     monkeypatch.setattr(pictures, "PIXELS_AT_ONCE", 300)
     monkeypatch.setattr(folders, "_THREADS", 4)
+    monkeypatch.setattr(folders, "_THUMBNAIL_BYTES", 0)
     assert len(pixels_by_name(tmp_path)) == 32
 
 

@@ -14,6 +14,7 @@ from slopecap.data.source import Batch, Labelling, Skipped, Target, describe
 
 _THREADS = min(os.cpu_count() or 1, 16)
 _FILES_PER_TASK = 8
+_THUMBNAIL_BYTES = 8192
 
 
 class PictureFiles:
@@ -31,8 +32,11 @@ class PictureFiles:
             return [result for entry in entries if (result := _read(entry, target))]
 
         # Threads, since Pillow's decoders release the GIL and processes would re-import __main__.
+        # Thumbnails spend their time in Python, where more threads only contend for it.
+        stored = sum(entry.stamp[0] for entry in self.listing if isinstance(entry, File))
+        threads = _THREADS if stored > _THUMBNAIL_BYTES * self.count else 1
         with pictures.pillow_settings():
-            pool = ThreadPoolExecutor(_THREADS)
+            pool = ThreadPoolExecutor(threads)
             pending: deque[Future[list[Batch | Skipped]]] = deque()
             try:
                 for start in range(0, self.count, _FILES_PER_TASK):

@@ -32,7 +32,7 @@ _MAX_MEMBER = 2 << 30
 @dataclass(frozen=True, slots=True)
 class File:
     name: str  # relative, with forward slashes
-    stamp: tuple[int, ...]
+    stamp: tuple[int, ...]  # the size in bytes, then whatever else shows a change
     open: Callable[[], IO[bytes]]
 
 

@@ -37,7 +37,8 @@ Box = tuple[float, float, float, float]  # left, top, right, bottom
 @cache
 def _formats() -> list[str]:
     Image.init()
-    return [name for name in Image.ID if name not in _REFUSED_FORMATS]
+    allowed = [name for name in Image.ID if name not in _REFUSED_FORMATS]
+    return sorted(allowed, key=lambda name: name not in ("JPEG", "PNG"))  # Pillow tries in order
 
 
 @cache
