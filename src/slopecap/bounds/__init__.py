@@ -1,0 +1,1 @@
+"""Proofs. Everything here that is called a bound is one, with rounding allowed for."""

@@ -1,0 +1,192 @@
+"""Proven bounds on the norm of a matrix, or of a convolution at every input size."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from slopecap.bounds.eigen import ROUNDING, Ceiling
+from slopecap.bounds.norm import (
+    Norm,
+    Spectral,
+    Terms,
+    as_matrix,
+    needs_frequencies,
+    padding_gain,
+    scaled,
+    taps_outermost,
+    wave_terms,
+)
+from slopecap.bounds.ops import TORCH
+from slopecap.maths.operators import Convolution
+from slopecap.maths.power import unit
+from slopecap.maths.spectrum import Spectrum, folded_taps, tap_mixing
+
+# How far above the truth a convolution's bound may lie: the first that fits the work allowed.
+_SLACKS = (0.002, 0.005, 0.015)
+_WORK_FOR_TIGHTER_SLACK = 4e6
+_ENTRIES_AT_ONCE = 2**18
+
+
+def prove_norm(weight: Tensor, operator: Spectral) -> Norm:
+    """An upper bound that depends on the weight alone, given with its rows first.
+
+    The terms are float64 on the CPU. A weight that is not finite gets NaN.
+    """
+    weight = weight.detach().cpu().double()
+    size = float(weight.abs().max())
+    spatial = needs_frequencies(operator, weight.shape)
+    if not 0 < size < math.inf:
+        term = tuple(map(weight.new_zeros, as_matrix(weight).shape))
+        return Norm(0.0 if size == 0 else math.nan, ((term[0], term[1]),) * (1 + spatial))
+    weight = weight / size  # so that squares neither overflow nor vanish
+    if spatial:
+        assert isinstance(operator, Convolution)
+        value, terms = _prove_convolution(weight, operator)
+    else:
+        value, terms = _prove_matrix(as_matrix(weight))
+    gain = padding_gain(operator, weight.shape)
+    return Norm(value * size * gain, scaled(terms, gain))
+
+
+def _prove_matrix(matrix: Tensor) -> tuple[float, Terms]:
+    wide = matrix if matrix.shape[0] <= matrix.shape[1] else matrix.T
+    ceiling = Ceiling()
+    ceiling.raise_over((wide @ wide.T)[None])
+    assert ceiling.vector is not None
+    short, long = ceiling.vector.clone(), unit(TORCH, ceiling.vector @ wide)
+    term = (short, long) if wide is matrix else (long, short)
+    return _root(ceiling, wide[None, None]), (term,)
+
+
+def _root(ceiling: Ceiling, kernel: Tensor) -> float:
+    """From eigenvalue to norm, allowing for the rounding in the Gram matrices' sums."""
+    taps = math.prod(kernel.shape[:-3])
+    summands = kernel.shape[-1] + 32 * taps + 64
+    return math.sqrt(ceiling.bound + summands * ROUNDING * taps * float(kernel.square().sum()))
+
+
+def _prove_convolution(weight: Tensor, operator: Convolution) -> tuple[float, Terms]:
+    """Bound every frequency by the largest value that a sharpened kernel takes on a grid."""
+    taps = tuple(weight.shape[2:])
+    sides = folded_taps(taps, operator.phases)
+    smaller = min(len(weight) // operator.groups, weight.shape[1] * math.prod(operator.phases))
+    points = _grid(sides, operator.groups * (smaller + 4) ** 2)
+    per_axis = [
+        _sharpening(side, count)[np.arange(k) // stride]
+        for k, stride, side, count in zip(taps, operator.phases, sides, points, strict=True)
+    ]
+    sharpening = torch.from_numpy(functools.reduce(np.multiply.outer, per_axis))
+    sharpened = weight * sharpening
+    folded = fold(sharpened, operator)
+    tall = folded.shape[-2] > folded.shape[-1]
+    wide = folded.mT if tall else folded
+
+    ceiling, peak = Ceiling(), (0, (0.0,) * len(taps))
+    for frequencies, grams in gram_matrices(wide, points):
+        raised = ceiling.raise_over(grams.flatten(0, 1))
+        if raised is not None:
+            peak = raised % operator.groups, frequencies[raised // operator.groups]
+
+    assert ceiling.vector is not None
+    group, frequency = peak
+    mixing = torch.from_numpy(tap_mixing(taps, operator.phases, np.array([frequency])))
+    mixing = mixing * sharpening.flatten().repeat(2)
+    spectrum = Spectrum(TORCH, taps_outermost(weight, operator.groups)[group, None], mixing)
+    # For a tall A the Gram matrix was A^T conj(A), whose eigenvector is conj(v).
+    vector = torch.cat([ceiling.vector.real, ceiling.vector.imag * (-1 if tall else 1)])[None, None]
+    left = unit(TORCH, spectrum.apply(vector)) if tall else vector
+    spread = spectrum.spread(unit(TORCH, spectrum.adjoint(left)))
+    in_group = weight.new_zeros(operator.groups, left.shape[-1])
+    in_group[group] = left[0, 0]
+    return _root(ceiling, wide), wave_terms(in_group, spread[0, 0])
+
+
+def _sharpening(side: int, points: int) -> np.ndarray:
+    """Tap factors that make the maximum over `points` frequencies bound the maximum over all.
+
+    P(x) = |sum of s_a exp(i a x)|^2 is never negative, and its Fourier coefficients are the
+    autocorrelation k of s. Centre the taps at t = 2 j - (side - 1), put x = w / 2 and divide tap t
+    by k(t). If s is short enough to rule out aliasing, A at any x is the P-weighted mean of the
+    sharpened A at the 2 * points grid values of x, and a mean is no longer than its longest term.
+    A half sine wave for s keeps k nearest to 1.
+    """
+    count = 2 * points - side + 1
+    wave = np.sin(np.pi * np.arange(1, count + 1) / (count + 1))
+    lags = np.abs(2 * np.arange(side) - (side - 1))
+    return wave @ wave / np.array([wave[lag:] @ wave[: count - lag] for lag in lags])
+
+
+def _grid(sides: tuple[int, ...], work_a_point: int) -> tuple[int, ...]:
+    """Points an axis. The outermost tap's factor is about 1 + (pi (side - 1) / 2 points)^2 / 2."""
+    axes = sum(side > 1 for side in sides)
+    for slack in _SLACKS:
+        density = math.pi / 2 * math.sqrt(axes / (2 * slack))
+        points = tuple(max(1, math.ceil((side - 1) * density)) for side in sides)
+        if math.prod(points) / 2 * work_a_point <= _WORK_FOR_TIGHTER_SLACK:
+            break
+    return points
+
+
+def fold(weight: Tensor, operator: Convolution) -> Tensor:
+    """The stride-1 kernel with the same norm: (*sides, groups, out, residues * in)."""
+    taps = tuple(weight.shape[2:])
+    residues = tuple(map(min, taps, operator.phases))
+    sides = folded_taps(taps, operator.phases)
+    split = [n for pair in zip(sides, residues, strict=True) for n in pair]
+    padded = weight.new_zeros(*weight.shape[:2], *map(int.__mul__, sides, residues))
+    padded[(..., *map(slice, taps))] = weight
+    padded = padded.reshape(*weight.shape[:2], *split)
+    order = (*range(2, padded.dim(), 2), 0, *range(3, padded.dim(), 2), 1)
+    return padded.permute(order).reshape(
+        *sides, operator.groups, len(weight) // operator.groups, -1
+    )
+
+
+def gram_matrices(
+    kernel: Tensor, points: tuple[int, ...]
+) -> Iterator[tuple[list[tuple[float, ...]], Tensor]]:
+    """Batches of frequencies with their A A^H, as (frequencies, groups, out, out).
+
+    The grid is covered up to the symmetry between w and -w. A A^H is a short Fourier series in
+    the kernel's autocorrelation, so no frequency costs a matrix product.
+    """
+    sides, (groups, rows, _) = kernel.shape[:-3], kernel.shape[-3:]
+    lags = kernel.new_zeros(*(2 * side - 1 for side in sides), groups, rows, rows)
+    stacked = kernel.movedim(-3, 0).reshape(groups, -1, kernel.shape[-1])
+    for tap in np.ndindex(*sides):
+        window = tuple(slice(n - 1 - t, 2 * n - 1 - t) for t, n in zip(tap, sides, strict=True))
+        lags[window] += (stacked @ kernel[tap].mT).view(groups, *sides, rows, rows).movedim(0, -3)
+    # Shuffled, a running maximum is overtaken only a few times.
+    shuffle = np.random.default_rng(0).permutation
+    counts = (points[0] // 2 + 1, *points[1:])
+    axes = [2 * np.pi * shuffle(count) / n for count, n in zip(counts, points, strict=True)]
+    yield from _sum_series(lags.to(torch.complex128), axes, ())
+
+
+def _sum_series(
+    lags: Tensor, axes: list[np.ndarray], fixed: tuple[float, ...]
+) -> Iterator[tuple[list[tuple[float, ...]], Tensor]]:
+    """One axis at a time, and all the remaining ones together once they fit in a batch."""
+    entries = math.prod(lags.shape[-3:]) * math.prod(map(len, axes[1:]))
+    batch = max(1, _ENTRIES_AT_ONCE // entries)
+    for start in range(0, len(axes[0]), batch):
+        first = axes[0][start : start + batch]
+        sums = _sum_axis(lags, 0, first)
+        if entries > _ENTRIES_AT_ONCE and len(axes) > 1:
+            yield from _sum_series(sums[0], axes[1:], (*fixed, first[0]))
+            continue
+        for axis in range(1, len(axes)):
+            sums = _sum_axis(sums, axis, axes[axis])
+        frequencies = [(*fixed, *rest) for rest in itertools.product(first, *axes[1:])]
+        yield frequencies, sums.reshape(-1, *lags.shape[-3:])
+
+
+def _sum_axis(lags: Tensor, axis: int, frequencies: np.ndarray) -> Tensor:
+    reach = lags.shape[axis] // 2
+    waves = torch.from_numpy(np.exp(1j * np.outer(frequencies, np.arange(-reach, reach + 1))))
+    return torch.tensordot(waves, lags, dims=([1], [axis])).movedim(0, axis)

@@ -1,0 +1,33 @@
+"""`maths.ops.Ops` for torch tensors."""
+
+from types import SimpleNamespace
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from slopecap.maths.ops import Ops
+
+
+def _length(x: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(x, 2, -1, True)
+
+
+def _solve_unit_lower(matrix: Tensor, right: Tensor) -> Tensor:
+    return torch.linalg.solve_triangular(matrix, right, upper=False, unitriangular=True)
+
+
+TORCH = cast(
+    Ops,
+    SimpleNamespace(
+        reshape=torch.reshape,
+        swapaxes=torch.transpose,
+        length=_length,
+        addcmul=torch.addcmul,
+        diagonal=torch.linalg.diagonal,
+        mean=torch.mean,
+        relu=torch.relu,
+        softplus=torch.nn.functional.softplus,
+        solve_unit_lower=_solve_unit_lower,
+    ),
+)

@@ -1,0 +1,1 @@
+"""Formulas on arrays, written once for every framework."""

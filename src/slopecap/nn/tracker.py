@@ -1,0 +1,150 @@
+"""Follows a changing weight's norm, with effort in proportion to how far the weight has moved."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from slopecap.bounds.norm import (
+    Norm,
+    Spectral,
+    Terms,
+    as_matrix,
+    bilinear,
+    padding_gain,
+    scaled,
+)
+from slopecap.nn.power import noise, power_for
+
+# Drift is the weight's movement since its vectors last advanced, as a share of its norm.
+_DRIFT_BUDGET = 0.04
+_ROUNDS_PER_ROOT_DRIFT = 40
+_MOST_ROUNDS = 16
+_MOST_CHANGES_UNATTENDED = 16
+_DRIFT_OF_A_NEW_WEIGHT = 1.0
+_ROUNDS_FROM_SCRATCH = (4, 8, 12, 24)
+_ROUNDS_WITHOUT_LOOKING = 8
+
+# Where a number can be read without waiting for a queue of kernels.
+READABLE_DEVICES = ("cpu",)
+
+
+@contextlib.contextmanager
+def plain_arithmetic(device: torch.device) -> Iterator[None]:
+    """Full precision, and tensors that may be kept for a later backward pass."""
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
+        yield
+
+
+def working_copy(weight: Tensor) -> Tensor:
+    """Detached, and at least float32."""
+    return weight.detach() if weight.element_size() >= 4 else weight.detach().float()
+
+
+class Tracker:
+    """Estimates a norm from below. Weights come as `working_copy`, with their rows first."""
+
+    def __init__(self, weight: Tensor, operator: Spectral) -> None:
+        self._power = power_for(weight, operator)
+        self._gain = padding_gain(operator, weight.shape)
+        # No entry is near zero, so a write to any one element shows.
+        probe = noise((weight.numel() // len(weight),), weight)
+        self._probe = probe.sign() * 0.5 + probe * 0.57
+        self.readable = weight.device.type in READABLE_DEVICES
+        self._vectors: list[Tensor] = []
+        self._terms: Terms = ()
+        self._anchor = self._latest = self._probe[:0]  # fingerprints: last advance, last look
+        self._anchor_value = 0.0
+        self._changes = 0
+
+    def fingerprint(self, weight: Tensor) -> Tensor:
+        """Shows a change in one read. Version counters miss `.data` and fused optimisers."""
+        return as_matrix(weight).mv(self._probe)
+
+    def estimate(self, weight: Tensor, fingerprint: Tensor) -> Norm:
+        """Asking twice about the same weight gives the same answer, as checkpointing needs."""
+        if not self._vectors:
+            return self.converge(weight, fingerprint)
+        if not self.readable:
+            self._advance_where_changed(weight, fingerprint)
+            return Norm(bilinear(as_matrix(weight), self._terms), self._terms)
+        self._changes += not torch.equal(fingerprint, self._latest)
+        self._latest = fingerprint
+        # With a random probe of unit variance, this distance estimates the Frobenius one.
+        moved = torch.dist(fingerprint, self._anchor).item() * self._gain
+        budget = _DRIFT_BUDGET * self._anchor_value
+        if moved <= budget and self._changes < _MOST_CHANGES_UNATTENDED:
+            value = bilinear(as_matrix(weight), self._terms).item()
+            moved = max(moved, 3 * abs(value - self._anchor_value))
+            if moved <= budget:
+                return Norm(value, self._terms)
+        if not moved < _DRIFT_OF_A_NEW_WEIGHT * self._anchor_value:
+            return self.converge(weight, fingerprint)
+        rounds = _ROUNDS_PER_ROOT_DRIFT * math.sqrt(moved / self._anchor_value)
+        return self._advance(weight, fingerprint, (min(math.ceil(rounds + 1e-9), _MOST_ROUNDS),))
+
+    def settle(self, weight: Tensor) -> Norm:
+        """A thorough estimate, for a caller that writes the result into the weight."""
+        fingerprint = self.fingerprint(weight)
+        self.estimate(weight, fingerprint)
+        return self._advance(weight, fingerprint, (_MOST_ROUNDS,))
+
+    def converge(self, weight: Tensor, fingerprint: Tensor) -> Norm:
+        self._vectors = self._power.start()
+        return self._advance(weight, fingerprint, _ROUNDS_FROM_SCRATCH)
+
+    def _advance(self, weight: Tensor, fingerprint: Tensor, schedule: tuple[int, ...]) -> Norm:
+        for rounds in schedule:
+            self._vectors, terms = self._power.advance(weight, self._vectors, rounds)
+        self._terms = scaled(terms, self._gain)
+        self._anchor = self._latest = fingerprint
+        self._changes = 0
+        value = bilinear(as_matrix(weight), self._terms)
+        if not self.readable:
+            return Norm(value, self._terms)
+        self._anchor_value = value.item()
+        return Norm(self._anchor_value, self._terms)
+
+    def _advance_where_changed(self, weight: Tensor, fingerprint: Tensor) -> None:
+        changed = (fingerprint != self._anchor).any()
+        vectors, terms = self._power.advance(weight, self._vectors, _ROUNDS_WITHOUT_LOOKING)
+        self._vectors = [
+            new.nan_to_num().where(changed, old)
+            for new, old in zip(vectors, self._vectors, strict=True)
+        ]
+        self._terms = tuple(
+            (new[0].where(changed, old[0]), new[1].where(changed, old[1]))
+            for new, old in zip(scaled(terms, self._gain), self._terms, strict=True)
+        )
+        self._anchor = fingerprint
+
+    def state_dict(self) -> dict[str, Tensor]:
+        if not self._vectors:
+            return {}
+        lefts, rights = zip(*self._terms, strict=True)
+        return {
+            **{f"vectors.{i}": vector for i, vector in enumerate(self._vectors)},
+            "lefts": torch.stack(lefts),
+            "rights": torch.stack(rights),
+            "fingerprints": torch.stack([self._anchor, self._latest]),
+            "numbers": torch.tensor([self._anchor_value, self._changes], dtype=torch.float64),
+        }
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        """State of another layout is dropped: it only saves converging afresh."""
+        start = self._power.start()
+        shapes = [getattr(state.get(f"vectors.{i}"), "shape", None) for i in range(len(start))]
+        if shapes != [vector.shape for vector in start]:
+            self._vectors = []
+            return
+        self._vectors = [state[f"vectors.{i}"].to(like) for i, like in enumerate(start)]
+        # Copies have the alignment of freshly computed vectors, which rounding depends on.
+        lefts, rights, prints = (
+            [row.to(self._probe, copy=True) for row in state[key]]
+            for key in ("lefts", "rights", "fingerprints")
+        )
+        self._terms = tuple(zip(lefts, rights, strict=True))
+        self._anchor, self._latest = prints
+        self._anchor_value, self._changes = state["numbers"][0].item(), int(state["numbers"][1])
