@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from slopecap.nn.constrain import unconstrain as unconstrain
     from slopecap.nn.losses import critic_loss as critic_loss
     from slopecap.nn.losses import generator_loss as generator_loss
+    from slopecap.nn.penalty import gradient_penalty as gradient_penalty
     from slopecap.nn.registry import register_layer as register_layer
     from slopecap.nn.regularise import WeightPenalty as WeightPenalty
     from slopecap.nn.regularise import project as project
@@ -32,6 +33,7 @@ _MODULES = {
     "nn.cascade": ["CascadeHead"],
     "nn.constrain": ["bake", "constrain", "unconstrain"],
     "nn.losses": ["critic_loss", "generator_loss"],
+    "nn.penalty": ["gradient_penalty"],
     "nn.registry": ["register_layer"],
     "nn.regularise": ["WeightPenalty", "project", "spectral_norm"],
     "nn.state": ["load_power_state", "power_state"],
