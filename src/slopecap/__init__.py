@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from slopecap.nn.constrain import unconstrain as unconstrain
     from slopecap.nn.losses import critic_loss as critic_loss
     from slopecap.nn.losses import generator_loss as generator_loss
+    from slopecap.nn.measuring.certify import certify as certify
+    from slopecap.nn.measuring.custom import register_bound as register_bound
+    from slopecap.nn.measuring.measure import measure as measure
     from slopecap.nn.penalty import gradient_penalty as gradient_penalty
     from slopecap.nn.registry import register_layer as register_layer
     from slopecap.nn.regularise import WeightPenalty as WeightPenalty
@@ -34,6 +37,9 @@ _MODULES = {
     "nn.constrain": ["bake", "constrain", "unconstrain"],
     "nn.losses": ["critic_loss", "generator_loss"],
     "nn.penalty": ["gradient_penalty"],
+    "nn.measuring.certify": ["certify"],
+    "nn.measuring.custom": ["register_bound"],
+    "nn.measuring.measure": ["measure"],
     "nn.registry": ["register_layer"],
     "nn.regularise": ["WeightPenalty", "project", "spectral_norm"],
     "nn.state": ["load_power_state", "power_state"],

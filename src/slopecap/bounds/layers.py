@@ -1,9 +1,7 @@
 """Proven bounds on the norm of a matrix, or of a convolution at every input size."""
 
 import functools
-import itertools
 import math
-from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -22,6 +20,7 @@ from slopecap.bounds.norm import (
     wave_terms,
 )
 from slopecap.bounds.ops import TORCH
+from slopecap.bounds.series import cover
 from slopecap.maths.operators import Convolution
 from slopecap.maths.power import unit
 from slopecap.maths.spectrum import Spectrum, folded_taps, tap_mixing
@@ -29,7 +28,6 @@ from slopecap.maths.spectrum import Spectrum, folded_taps, tap_mixing
 # How far above the truth a convolution's bound may lie: the first that fits the work allowed.
 _SLACKS = (0.002, 0.005, 0.015)
 _WORK_FOR_TIGHTER_SLACK = 4e6
-_ENTRIES_AT_ONCE = 2**18
 
 
 def prove_norm(weight: Tensor, operator: Spectral) -> Norm:
@@ -60,10 +58,10 @@ def _prove_matrix(matrix: Tensor) -> tuple[float, Terms]:
     assert ceiling.vector is not None
     short, long = ceiling.vector.clone(), unit(TORCH, ceiling.vector @ wide)
     term = (short, long) if wide is matrix else (long, short)
-    return _root(ceiling, wide[None, None]), (term,)
+    return norm_under(ceiling, wide[None, None]), (term,)
 
 
-def _root(ceiling: Ceiling, kernel: Tensor) -> float:
+def norm_under(ceiling: Ceiling, kernel: Tensor) -> float:
     """From eigenvalue to norm, allowing for the rounding in the Gram matrices' sums."""
     taps = math.prod(kernel.shape[:-3])
     summands = kernel.shape[-1] + 32 * taps + 64
@@ -74,26 +72,16 @@ def _prove_convolution(weight: Tensor, operator: Convolution) -> tuple[float, Te
     """Bound every frequency by the largest value that a sharpened kernel takes on a grid."""
     taps = tuple(weight.shape[2:])
     sides = folded_taps(taps, operator.phases)
-    smaller = min(len(weight) // operator.groups, weight.shape[1] * math.prod(operator.phases))
-    points = _grid(sides, operator.groups * (smaller + 4) ** 2)
+    points = every_size_grid(weight, operator)
     per_axis = [
         _sharpening(side, count)[np.arange(k) // stride]
         for k, stride, side, count in zip(taps, operator.phases, sides, points, strict=True)
     ]
     sharpening = torch.from_numpy(functools.reduce(np.multiply.outer, per_axis))
     sharpened = weight * sharpening
-    folded = fold(sharpened, operator)
-    tall = folded.shape[-2] > folded.shape[-1]
-    wide = folded.mT if tall else folded
-
-    ceiling, peak = Ceiling(), (0, (0.0,) * len(taps))
-    for frequencies, grams in gram_matrices(wide, points):
-        raised = ceiling.raise_over(grams.flatten(0, 1))
-        if raised is not None:
-            peak = raised % operator.groups, frequencies[raised // operator.groups]
-
+    wide, tall = widest(fold(sharpened, operator))
+    ceiling, group, frequency = cover(wide, points)
     assert ceiling.vector is not None
-    group, frequency = peak
     mixing = torch.from_numpy(tap_mixing(taps, operator.phases, np.array([frequency])))
     mixing = mixing * sharpening.flatten().repeat(2)
     spectrum = Spectrum(TORCH, taps_outermost(weight, operator.groups)[group, None], mixing)
@@ -103,7 +91,7 @@ def _prove_convolution(weight: Tensor, operator: Convolution) -> tuple[float, Te
     spread = spectrum.spread(unit(TORCH, spectrum.adjoint(left)))
     in_group = weight.new_zeros(operator.groups, left.shape[-1])
     in_group[group] = left[0, 0]
-    return _root(ceiling, wide), wave_terms(in_group, spread[0, 0])
+    return norm_under(ceiling, wide), wave_terms(in_group, spread[0, 0])
 
 
 def _sharpening(side: int, points: int) -> np.ndarray:
@@ -121,15 +109,27 @@ def _sharpening(side: int, points: int) -> np.ndarray:
     return wave @ wave / np.array([wave[lag:] @ wave[: count - lag] for lag in lags])
 
 
-def _grid(sides: tuple[int, ...], work_a_point: int) -> tuple[int, ...]:
+def work_a_point(weight: Tensor, operator: Convolution) -> int:
+    smaller = min(len(weight) // operator.groups, weight.shape[1] * math.prod(operator.phases))
+    return operator.groups * (smaller + 4) ** 2
+
+
+def every_size_grid(weight: Tensor, operator: Convolution) -> tuple[int, ...]:
     """Points an axis. The outermost tap's factor is about 1 + (pi (side - 1) / 2 points)^2 / 2."""
+    sides = folded_taps(tuple(weight.shape[2:]), operator.phases)
     axes = sum(side > 1 for side in sides)
     for slack in _SLACKS:
         density = math.pi / 2 * math.sqrt(axes / (2 * slack))
         points = tuple(max(1, math.ceil((side - 1) * density)) for side in sides)
-        if math.prod(points) / 2 * work_a_point <= _WORK_FOR_TIGHTER_SLACK:
+        if math.prod(points) / 2 * work_a_point(weight, operator) <= _WORK_FOR_TIGHTER_SLACK:
             break
     return points
+
+
+def widest(kernel: Tensor) -> tuple[Tensor, bool]:
+    """Transposed if that makes its Gram matrices smaller, and whether it was."""
+    tall = kernel.shape[-2] > kernel.shape[-1]
+    return (kernel.mT if tall else kernel), tall
 
 
 def fold(weight: Tensor, operator: Convolution) -> Tensor:
@@ -145,48 +145,3 @@ def fold(weight: Tensor, operator: Convolution) -> Tensor:
     return padded.permute(order).reshape(
         *sides, operator.groups, len(weight) // operator.groups, -1
     )
-
-
-def gram_matrices(
-    kernel: Tensor, points: tuple[int, ...]
-) -> Iterator[tuple[list[tuple[float, ...]], Tensor]]:
-    """Batches of frequencies with their A A^H, as (frequencies, groups, out, out).
-
-    The grid is covered up to the symmetry between w and -w. A A^H is a short Fourier series in
-    the kernel's autocorrelation, so no frequency costs a matrix product.
-    """
-    sides, (groups, rows, _) = kernel.shape[:-3], kernel.shape[-3:]
-    lags = kernel.new_zeros(*(2 * side - 1 for side in sides), groups, rows, rows)
-    stacked = kernel.movedim(-3, 0).reshape(groups, -1, kernel.shape[-1])
-    for tap in np.ndindex(*sides):
-        window = tuple(slice(n - 1 - t, 2 * n - 1 - t) for t, n in zip(tap, sides, strict=True))
-        lags[window] += (stacked @ kernel[tap].mT).view(groups, *sides, rows, rows).movedim(0, -3)
-    # Shuffled, a running maximum is overtaken only a few times.
-    shuffle = np.random.default_rng(0).permutation
-    counts = (points[0] // 2 + 1, *points[1:])
-    axes = [2 * np.pi * shuffle(count) / n for count, n in zip(counts, points, strict=True)]
-    yield from _sum_series(lags.to(torch.complex128), axes, ())
-
-
-def _sum_series(
-    lags: Tensor, axes: list[np.ndarray], fixed: tuple[float, ...]
-) -> Iterator[tuple[list[tuple[float, ...]], Tensor]]:
-    """One axis at a time, and all the remaining ones together once they fit in a batch."""
-    entries = math.prod(lags.shape[-3:]) * math.prod(map(len, axes[1:]))
-    batch = max(1, _ENTRIES_AT_ONCE // entries)
-    for start in range(0, len(axes[0]), batch):
-        first = axes[0][start : start + batch]
-        sums = _sum_axis(lags, 0, first)
-        if entries > _ENTRIES_AT_ONCE and len(axes) > 1:
-            yield from _sum_series(sums[0], axes[1:], (*fixed, first[0]))
-            continue
-        for axis in range(1, len(axes)):
-            sums = _sum_axis(sums, axis, axes[axis])
-        frequencies = [(*fixed, *rest) for rest in itertools.product(first, *axes[1:])]
-        yield frequencies, sums.reshape(-1, *lags.shape[-3:])
-
-
-def _sum_axis(lags: Tensor, axis: int, frequencies: np.ndarray) -> Tensor:
-    reach = lags.shape[axis] // 2
-    waves = torch.from_numpy(np.exp(1j * np.outer(frequencies, np.arange(-reach, reach + 1))))
-    return torch.tensordot(waves, lags, dims=([1], [axis])).movedim(0, axis)

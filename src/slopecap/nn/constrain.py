@@ -1,15 +1,18 @@
 """Putting a model under a cap, and taking it out again."""
 
 import copy
+import math
 import warnings
-from typing import TypeVar
+from dataclasses import replace
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from slopecap.errors import SlopecapError
-from slopecap.maths.operators import Convolution, Matrix
+from slopecap.maths.operators import Convolution, Diagonal, Matrix
 from slopecap.nn import subclass
+from slopecap.nn.measuring.total import GainConstraint, factor_for_total
 from slopecap.nn.proving import ProofLog
 from slopecap.nn.selection import Caps, Patterns, Weight, listing, select
 from slopecap.nn.spectral import SpectralConstraint
@@ -27,6 +30,8 @@ def constrain(
     conv: str = "true",
     learn_scale: bool = False,
     prove: bool = True,
+    total: float | None = None,
+    example: Any = None,
 ) -> Model:
     """Make each layer compute with W * cap / norm(W). Changes `model` in place and returns it.
 
@@ -38,7 +43,10 @@ def constrain(
             is what torch's `spectral_norm` takes and does not cap the layer.
         learn_scale: Multiply each weight by a trained scalar that starts at 1.
         prove: Prove the norms in eval mode. If false, eval mode estimates them as training does.
+        total: Multiply all caps by one factor, so that `measure` proves at most this for the
+            whole model at the size of `example`. Normalisation layers get their real gain capped.
     """
+    exclude = exclude if isinstance(exclude, str) else list(exclude)  # it is read again for total
     selection = select(model, cap, exclude, conv)
     _refuse_unsuitable(selection.weights)
     if selection.unknown:
@@ -47,9 +55,35 @@ def constrain(
             "them with `cap` or slopecap.register_layer, or name them in `exclude`.",
             stacklevel=2,
         )
-    log, like_torch = ProofLog(), conv == "kernel"
+    if total is None and example is None:
+        _install(model, selection.weights, shrink_only, learn_scale, prove, conv == "kernel")
+        return model
+    if total is None or example is None or not 0 < total < math.inf:
+        raise SlopecapError("Give both a positive, finite total= and example=, a batch of inputs.")
+    if learn_scale or not prove or conv != "true":
+        raise SlopecapError('total= cannot hold with learn_scale, prove=False or conv="kernel".')
+
+    def scale_caps(target: nn.Module, factor: float) -> None:
+        weights = select(target, cap, exclude, conv).weights
+        scaled = [replace(weight, cap=weight.cap * factor) for weight in weights]
+        _install(target, scaled, shrink_only, real_gain=True)
+
+    scale_caps(model, factor_for_total(model, selection.weights, total, example, scale_caps))
+    return model
+
+
+def _install(
+    model: nn.Module,
+    weights: list[Weight],
+    shrink_only: bool,
+    learn_scale: bool = False,
+    prove: bool = True,
+    like_torch: bool = False,
+    real_gain: bool = False,
+) -> None:
+    log = ProofLog()
     shared: dict[int, tuple[Constraint, nn.Parameter | None]] = {}
-    for weight in selection.weights:
+    for weight in weights:
         if id(weight.raw) not in shared:
             scale_name = _scale_name(weight) if learn_scale else None
             limit = (weight.cap, shrink_only, scale_name)
@@ -57,6 +91,8 @@ def constrain(
             if isinstance(weight.operator, Matrix | Convolution):
                 constraint = SpectralConstraint(weight.operator, *limit, prove, like_torch, log)
                 log.weights += 1
+            elif real_gain and isinstance(weight.operator, Diagonal):
+                constraint = GainConstraint(weight.operator, *limit, False, weight.layer)
             else:
                 constraint = ExactConstraint(weight.operator, *limit, by_length=like_torch)
             # One element, not a scalar, which FSDP cannot shard.
@@ -69,7 +105,6 @@ def constrain(
     for module in model.modules():
         if any(constraints_of(below) for below in module.modules()):
             subclass.install(module, {})
-    return model
 
 
 def _scale_name(weight: Weight) -> str:
