@@ -16,16 +16,37 @@ import torch
 from torch import Tensor
 
 from slopecap.errors import SlopecapError
+from slopecap.nn import second_derivatives
+from slopecap.nn.second_derivatives import Derivative, Gradients, Node, Rule
 
-aten = torch.ops.aten
-Node = Any  # autograd's nodes have a class for each operator, with what it saved as attributes
-Gradients = tuple[Tensor | None, ...]
+_POOLS_AND_PADS = (
+    *(f"{kind}Pool{rank}D" for kind in ("Avg", "AdaptiveAvg", "AdaptiveMax") for rank in "23"),
+    *(f"MaxPool{rank}DWithIndices" for rank in "23"),
+    *(f"{kind}Pad{rank}D" for kind in ("Reflection", "Replication") for rank in "123"),
+)
+# Nodes of the forward graph.
+_HOOKED = {"LeakyReluBackward1"} | {
+    f"{name}Backward0"
+    for name in ("Convolution", "Relu", "LeakyRelu", "Hardtanh", *_POOLS_AND_PADS)
+}
+# Nodes that autograd makes while those run. Their second edge leads into the forward graph.
+_SENDS_ZEROS = {
+    f"{name}BackwardBackward0" for name in ("Threshold", "LeakyRelu", "Hardtanh", *_POOLS_AND_PADS)
+}
+_RULES: dict[str, Rule] = {
+    "ConvolutionBackwardBackward0": second_derivatives.convolution,
+    "ThresholdBackwardBackward0": second_derivatives.relu,
+    "LeakyReluBackwardBackward0": second_derivatives.leaky_relu,
+}
+# Fewer zeros than this cost less to make and drop than a rule in Python does to run.
+_WORTH_A_RULE = 1 << 16
 
 
-def input_gradient(scores: Tensor, inputs: Tensor) -> Tensor:
-    """Of the sum of `scores`, and differentiable if gradients are enabled."""
+def squared_slopes(scores: Tensor, inputs: Tensor) -> Tensor:
+    """For each sample, the squared length of the gradient of the sum of `scores`."""
     nodes = list(_graph(scores))
-    if not any(getattr(node, "variable", None) is inputs for node in nodes):
+    leaves = {node: node.variable for node in nodes if hasattr(node, "variable")}
+    if not any(leaf is inputs for leaf in (scores, *leaves.values())):
         raise SlopecapError(
             "The critic's scores have no gradient with respect to its input. Look in the critic "
             "for detach, no_grad or a conversion to integers."
@@ -36,13 +57,9 @@ def input_gradient(scores: Tensor, inputs: Tensor) -> Tensor:
             if again and node.name() in _HOOKED:
                 hooks.enter_context(node.register_hook(_cheapen))
         (slopes,) = torch.autograd.grad(scores, inputs, torch.ones_like(scores), create_graph=again)
-    if not again:
-        return slopes
     reached = set(_graph(slopes))
-    unreached = [
-        node.variable for node in nodes if hasattr(node, "variable") and node not in reached
-    ]
-    return _WithZeroGradients.apply(slopes, *(leaf for leaf in unreached if leaf is not inputs))
+    unreached = [x for node, x in leaves.items() if node not in reached and x is not inputs]
+    return _SquaredLengths.apply(slopes, *unreached)
 
 
 def _graph(result: Tensor) -> Iterator[Node]:
@@ -57,8 +74,8 @@ def _graph(result: Tensor) -> Iterator[Node]:
                 pending.append(child)
 
 
-class _WithZeroGradients(torch.autograd.Function):
-    """Gives zeros to parameters that the slopes do not depend on, such as the last bias.
+class _SquaredLengths(torch.autograd.Function):
+    """Also gives zeros to `leaves`: parameters that no slope depends on, such as the last bias.
 
     DistributedDataParallel waits for every parameter, and silently averages nothing otherwise.
     """
@@ -66,11 +83,16 @@ class _WithZeroGradients(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, slopes: Tensor, *leaves: Tensor) -> Tensor:
         ctx.leaves = leaves
-        return slopes.detach()
+        ctx.save_for_backward(slopes)
+        rows = slopes[:, None] if slopes.ndim == 1 else slopes
+        squares = rows.to(torch.promote_types(rows.dtype, torch.float32)).square()
+        return squares.sum(tuple(range(1, rows.ndim)))
 
     @staticmethod
     def backward(ctx: Any, tangent: Tensor) -> Gradients:
-        return tangent, *map(torch.zeros_like, ctx.leaves)
+        (slopes,) = ctx.saved_tensors
+        factors = 2 * tangent.reshape(-1, *[1] * (slopes.ndim - 1))
+        return slopes * factors, *map(torch.zeros_like, ctx.leaves)
 
 
 def _cheapen(results: Gradients, given: Gradients) -> Gradients | None:
@@ -78,10 +100,11 @@ def _cheapen(results: Gradients, given: Gradients) -> Gradients | None:
     result = results[0]
     if result is None or (node := result.grad_fn) is None:
         return None
-    if rule := _RULES.get(node.name()):
-        return _Rewired.apply(*rule(node, given[0]), result.detach), *results[1:]
-    if node.name() in _SENDS_ZEROS:
+    name = node.name()
+    if name in _SENDS_ZEROS and (name not in _RULES or result.numel() < _WORTH_A_RULE):
         node.register_hook(_drop_zeros)
+    elif name in _RULES:
+        return _Rewired.apply(given[0], *_RULES[name](node), result.detach), *results[1:]
     return None
 
 
@@ -89,19 +112,15 @@ def _drop_zeros(results: Gradients, given: Gradients) -> Gradients:
     return results[0], None
 
 
-Backward = Callable[[Tensor, Tensor, Tensor, tuple[bool, ...]], Gradients]
-Rewiring = tuple[Tensor | None, Tensor, Backward]
-
-
 class _Rewired(torch.autograd.Function):
     """A value that is already known, as a function of two tensors with the given derivative."""
 
     @staticmethod
     def forward(
-        ctx: Any, given: Tensor, other: Tensor, backward: Backward, value: Callable[[], Tensor]
+        ctx: Any, given: Tensor, other: Tensor, derivative: Derivative, value: Callable[[], Tensor]
     ) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.derivative = backward
+        ctx.derivative = derivative
         ctx.save_for_backward(given if ctx.needs_input_grad[1] else None, other)
         return value()
 
@@ -110,61 +129,3 @@ class _Rewired(torch.autograd.Function):
         if tangent is None:
             return None, None, None, None
         return *ctx.derivative(tangent, *ctx.saved_tensors, ctx.needs_input_grad), None, None
-
-
-def _convolution(node: Node, given: Tensor | None) -> Rewiring:
-    """The result is A^T given, so <tangent, result> is <A tangent, given>: an ordinary layer."""
-    names = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
-    options = [getattr(node, f"_saved_{name}") for name in names]
-
-    def backward(
-        tangent: Tensor, given: Tensor, weight: Tensor, wanted: tuple[bool, ...]
-    ) -> Gradients:
-        to_given = to_weight = None
-        if wanted[1]:
-            only_weight = (False, True, False)
-            to_weight = aten.convolution_backward(
-                given, tangent, weight, None, *options, only_weight
-            )[1]
-        if wanted[0]:
-            to_given = aten.convolution(tangent, weight, None, *options)
-        return to_given, to_weight
-
-    return given, node._saved_weight, backward
-
-
-def _gate(operator: Callable[..., Tensor], *names: str) -> Callable[..., Rewiring]:
-    """For an activation whose first derivative multiplies by a locally constant factor."""
-
-    def rule(node: Node, given: Tensor | None) -> Rewiring:
-        options = [getattr(node, f"_saved_{name}") for name in names]
-
-        def backward(tangent: Tensor, _: Tensor, x: Tensor, wanted: tuple[bool, ...]) -> Gradients:
-            return operator(tangent, x, *options), None
-
-        return given, node._saved_self.detach(), backward
-
-    return rule
-
-
-def _leaky_relu_backward(tangent: Tensor, x: Tensor, slope: float) -> Tensor:
-    return aten.leaky_relu_backward(tangent, x, slope, False)
-
-
-# By the name of the node that autograd made for the second derivative.
-_RULES: dict[str, Callable[[Node, Tensor | None], Rewiring]] = {
-    "ConvolutionBackwardBackward0": _convolution,
-    "ThresholdBackwardBackward0": _gate(aten.threshold_backward, "threshold"),
-    "LeakyReluBackwardBackward0": _gate(_leaky_relu_backward, "negative_slope"),
-}
-_PIECEWISE_LINEAR = (
-    "Hardtanh",
-    *(f"{kind}Pool{rank}D" for kind in ("Avg", "AdaptiveAvg", "AdaptiveMax") for rank in "23"),
-    *(f"MaxPool{rank}DWithIndices" for rank in "23"),
-    *(f"{kind}Pad{rank}D" for kind in ("Reflection", "Replication") for rank in "123"),
-)
-_SENDS_ZEROS = {f"{name}BackwardBackward0" for name in _PIECEWISE_LINEAR}
-_HOOKED = {
-    "LeakyReluBackward1",
-    *(f"{name}Backward0" for name in ("Convolution", "Relu", "LeakyRelu", *_PIECEWISE_LINEAR)),
-}

@@ -8,7 +8,7 @@ from torch import Tensor
 from slopecap.bounds.ops import TORCH
 from slopecap.errors import SlopecapError
 from slopecap.maths import penalties
-from slopecap.nn.double_backward import input_gradient
+from slopecap.nn.double_backward import squared_slopes
 from slopecap.nn.penalty_forward import twice_differentiable
 
 Critic = Callable[[Tensor], Tensor]
@@ -44,11 +44,8 @@ def scores_and_slopes(critic: Critic, inputs: Tensor) -> tuple[Tensor, Tensor]:
     inputs = _batch(inputs, "inputs")
     inputs = (inputs.clone() if inputs.is_inference() else inputs).requires_grad_()
     with torch.enable_grad(), twice_differentiable():
-        # A copy, as the critic may write to its input.
-        scores = _scores(critic(inputs.clone()), len(inputs))
-    slopes = input_gradient(scores, inputs)
-    squares = slopes.to(torch.promote_types(slopes.dtype, torch.float32)).square()
-    squared_norms = squares.sum(tuple(range(1, squares.ndim))) if squares.ndim > 1 else squares
+        scores = _scores(critic(inputs), len(inputs))
+    squared_norms = squared_slopes(scores, inputs)
     return scores if torch.is_grad_enabled() else scores.detach(), squared_norms
 
 

@@ -16,6 +16,8 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from slopecap.errors import printable
 
 _already_named: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+# It says that the hook below also sees a compiled module's wrapper, which does no harm.
+warnings.filterwarnings("ignore", "Using `torch.compile.*global hooks", module=r"slopecap\.")
 
 
 class CoupledSamplesWarning(UserWarning):
@@ -75,5 +77,5 @@ def _warn_of_coupling(called: list[nn.Module]) -> None:
         "penalty does not limit each sample's own slope. Use GroupNorm, LayerNorm or no "
         "normalisation in this critic.",
         CoupledSamplesWarning,
-        stacklevel=5,
+        stacklevel=6,  # the caller of gradient_penalty
     )
