@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import slopecap as sc
-from slopecap.training.augment import KINDS, augment
+from slopecap.training.augment import DRAWS, KINDS, augment
 
 CHOICES = [*([kind] for kind in KINDS), list(KINDS)]
 
@@ -34,12 +34,18 @@ def test_no_kinds_change_nothing_and_draw_nothing():
 
 def test_colour_is_brightness_then_saturation_then_contrast():
     images = torch.rand(6, 3, 5, 4) * 2 - 1
-    torch.manual_seed(1)
-    brightness, saturation, contrast = torch.rand(3, 6, 1, 1, 1)
+    draws = torch.rand(6, DRAWS)
+    brightness, saturation, contrast = draws.T[:3, :, None, None, None]
     expected = images + brightness - 0.5
     expected = expected.mean(1, keepdim=True).lerp(expected, saturation * 2)
     expected = expected.mean((1, 2, 3), keepdim=True).lerp(expected, contrast + 0.5)
-    torch.testing.assert_close(seeded(images, ["colour"]), expected)
+    torch.testing.assert_close(augment(images, ["colour"], draws), expected)
+
+
+def test_an_image_s_change_depends_on_its_own_draws_alone():
+    images, draws = torch.rand(6, 3, 8, 8), torch.rand(6, DRAWS)
+    whole = augment(images, KINDS, draws)
+    torch.testing.assert_close(augment(images[4:], KINDS, draws[4:]), whole[4:])
 
 
 def test_translation_gives_every_shift_up_to_an_eighth_and_no_other():

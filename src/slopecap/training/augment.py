@@ -8,10 +8,11 @@ from torch import Tensor
 from slopecap.errors import SlopecapError
 
 KINDS = ("colour", "translation", "cutout", "mirror")
+DRAWS = 8
 
 
-def augment(images: Tensor, kinds: Collection[str]) -> Tensor:
-    """Change each NCHW image in [-1, 1] in its own way, drawn from torch's global generator.
+def augment(images: Tensor, kinds: Collection[str], draws: Tensor | None = None) -> Tensor:
+    """Change each NCHW image in [-1, 1] in its own way, set by its DRAWS uniform numbers.
 
     colour: brightness by up to 0.5, saturation by a factor of 0 to 2, contrast by 0.5 to 1.5.
     translation: by up to an eighth of each side. cutout: a box of half of each side, which may
@@ -26,19 +27,26 @@ def augment(images: Tensor, kinds: Collection[str]) -> Tensor:
             f"Augmentation takes floating-point NCHW images, not {images.dtype} of shape "
             f"{tuple(images.shape)}."
         )
+    if not kinds:
+        return images
+    if draws is None:
+        draws = torch.rand(len(images), DRAWS, device=images.device)
     if "colour" in kinds:
-        images = _colour(images)
+        images = _colour(images, draws[:, :3])
     if set(kinds) <= {"colour"}:
         return images
 
     count, _, height, width = images.shape
     rows = torch.arange(height, device=images.device).expand(count, -1)
     columns = torch.arange(width, device=images.device).expand(count, -1)
-    keep = ~(_span(rows)[:, :, None] & _span(columns)[:, None]) if "cutout" in kinds else None
+    top, left, side, down, across = draws[:, 3:].split(1, dim=1)
+    keep = None
+    if "cutout" in kinds:
+        keep = ~(_span(rows, top)[:, :, None] & _span(columns, left)[:, None])
     if "mirror" in kinds:
-        columns = torch.where(_integers(columns, 0, 1) == 1, width - 1 - columns, columns)
+        columns = torch.where(side < 0.5, width - 1 - columns, columns)
     if "translation" in kinds:
-        (rows, has_row), (columns, has_column) = _shift(rows), _shift(columns)
+        (rows, has_row), (columns, has_column) = _shift(rows, down), _shift(columns, across)
         inside = has_row[:, :, None] & has_column[:, None]
         keep = inside if keep is None else keep & inside
     if "mirror" in kinds or "translation" in kinds:
@@ -46,32 +54,32 @@ def augment(images: Tensor, kinds: Collection[str]) -> Tensor:
     return images if keep is None else images * keep[:, None].to(images.dtype)
 
 
-def _colour(images: Tensor) -> Tensor:
+def _colour(images: Tensor, draws: Tensor) -> Tensor:
     """Brightness, saturation and contrast in turn, multiplied out into one step."""
-    draws = torch.rand(3, len(images), 1, 1, 1, device=images.device).to(images.dtype)
+    draws = draws.T[..., None, None, None].to(images.dtype)
     brightness, saturation, contrast = draws[0] - 0.5, draws[1] * 2, draws[2] + 0.5
     grey = images.mean(1, keepdim=True)
     offset = brightness + (1 - contrast) * grey.mean((2, 3), keepdim=True)
     return images * (contrast * saturation) + (grey * (contrast * (1 - saturation)) + offset)
 
 
-def _integers(positions: Tensor, low: int, high: int) -> Tensor:
+def _integers(draws: Tensor, low: int, high: int) -> Tensor:
     """One for each image, both ends included."""
-    return torch.randint(low, high + 1, (len(positions), 1), device=positions.device)
+    return (draws * (high - low + 1)).long() + low
 
 
-def _span(positions: Tensor) -> Tensor:
+def _span(positions: Tensor, draws: Tensor) -> Tensor:
     side = positions.shape[1]
     length = side // 2
-    start = _integers(positions, -(length // 2), side - length + length // 2)
+    start = _integers(draws, -(length // 2), side - length + length // 2)
     return (positions >= start) & (positions < start + length)
 
 
-def _shift(positions: Tensor) -> tuple[Tensor, Tensor]:
+def _shift(positions: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
     """Where each pixel comes from, and whether that is inside the image."""
     side = positions.shape[1]
     reach = (side + 4) // 8
-    sources = positions + _integers(positions, -reach, reach)
+    sources = positions + _integers(draws, -reach, reach)
     # Wrapping makes it a permutation: the backward pass adds nothing up, so it is deterministic.
     return sources % side, (sources >= 0) & (sources < side)
 
