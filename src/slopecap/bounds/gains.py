@@ -3,8 +3,9 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
-from slopecap.bounds.graph import Gain, Reshape, Step, Unbounded, operator_class
+from slopecap.bounds.graph import Gain, Reshape, Step, Unbounded
 
 # The Jacobian diag(p) - p p^T is a covariance: of a unit vector's entries, which span sqrt(2).
 SOFTMAX = Gain(0.5)
@@ -14,7 +15,7 @@ LOG_SUM_EXP = Gain(1.0)
 SORT = Gain(1.0)
 
 
-@operator_class
+@dataclass(frozen=True, eq=False)
 class LogSoftmax(Gain):
     count: int
 

@@ -16,39 +16,38 @@ from torch import Tensor
 from slopecap.maths.operators import Convolution
 
 Shape: TypeAlias = tuple[int, ...]
-operator_class = dataclass(frozen=True, eq=False)
 
 
-@operator_class
+@dataclass(frozen=True, eq=False)
 class Input:
     """The value that the bound is taken with respect to."""
 
 
-@operator_class
+@dataclass(frozen=True, eq=False)
 class Reshape:
     """The same elements in the same row-major order."""
 
 
-@operator_class
+@dataclass(frozen=True, eq=False)
 class Select:
     """Copies. `index` points into the flattened inputs laid end to end; -1 is a constant."""
 
     index: Tensor
 
 
-@operator_class
+@dataclass(frozen=True, eq=False)
 class Sum:
     """Of inputs of one shape."""
 
 
-@operator_class
+@dataclass(frozen=True, eq=False)
 class Scale:
     """Elementwise, by a float64 constant that broadcasts to the input."""
 
     factor: Tensor
 
 
-@operator_class
+@dataclass(frozen=True, eq=False)
 class Dense:
     """A matrix on the last axis. The true one is within `error` of `weight`, in norm."""
 
@@ -56,7 +55,7 @@ class Dense:
     error: float = 0.0
 
 
-@operator_class
+@dataclass(frozen=True, eq=False)
 class Conv:
     """On (batch, channels, *sides). `operator.padding` is given whatever the padding mode.
 
@@ -69,14 +68,14 @@ class Conv:
     factors: tuple["Step", ...] = ()
 
 
-@operator_class
+@dataclass(frozen=True, eq=False)
 class Mix:
     """A linear map with no negative entry, as a differentiable function of a float64 tensor."""
 
     apply: Callable[[Tensor], Tensor]
 
 
-@operator_class
+@dataclass(frozen=True, eq=False)
 class Activation:
     """Elementwise and continuous, with every slope between `low` and `high`."""
 
@@ -84,7 +83,7 @@ class Activation:
     high: float
 
 
-@operator_class
+@dataclass(frozen=True, eq=False)
 class Chain:
     """Dense steps with an activation between each two."""
 
@@ -92,14 +91,14 @@ class Chain:
     activations: tuple[Activation, ...]
 
 
-@operator_class
+@dataclass(frozen=True, eq=False)
 class Gain:
     """Any function with a known Lipschitz constant."""
 
     value: float
 
 
-@operator_class
+@dataclass(frozen=True, eq=False)
 class Blocked:
     reason: str
 

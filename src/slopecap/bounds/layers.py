@@ -139,7 +139,7 @@ def fold(weight: Tensor, operator: Convolution) -> Tensor:
     sides = folded_taps(taps, operator.phases)
     split = [n for pair in zip(sides, residues, strict=True) for n in pair]
     padded = weight.new_zeros(*weight.shape[:2], *map(int.__mul__, sides, residues))
-    padded[(..., *map(slice, taps))] = weight
+    padded[tuple(map(slice, weight.shape))] = weight
     padded = padded.reshape(*weight.shape[:2], *split)
     order = (*range(2, padded.dim(), 2), 0, *range(3, padded.dim(), 2), 1)
     return padded.permute(order).reshape(

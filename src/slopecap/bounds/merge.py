@@ -1,6 +1,7 @@
 """Rewrites that join neighbouring steps, since a product's norm is below the product of norms."""
 
 import dataclasses
+import functools
 import math
 
 import torch
@@ -13,6 +14,7 @@ from slopecap.bounds.graph import (
     Chain,
     Conv,
     Dense,
+    Mix,
     Reshape,
     Scale,
     Select,
@@ -22,11 +24,13 @@ from slopecap.bounds.graph import (
     reshape,
 )
 from slopecap.bounds.rules import gain
-from slopecap.bounds.sized import is_pointwise
+from slopecap.bounds.sized import convolve, is_pointwise, transposed
 
 # Two factors within this range can be multiplied and squared in float64.
 _SAFE = (1e-60, 1e60)
 _MOST_ENTRIES = 2**24
+_MOST_ROWS = 128
+_MOST_ROW_WORK = 2**30
 _WIDEST_CHAIN = 2048
 
 
@@ -48,7 +52,7 @@ def _merge(step: Step) -> Step:
         return _merge_sum(step) or step
     if len(step.inputs) != 1:
         return step
-    for attempt in (_elementwise_pair, _on_one_row, _into_weight, _weight_pair):
+    for attempt in (_elementwise_pair, _on_one_row, _into_weight, _weight_pair, _into_rows):
         if result := attempt(step.source, step):
             return result
     return step
@@ -168,6 +172,47 @@ def _weight_pair(first: Step, second: Step) -> Step | None:
     error = rounding + b.error * reach + (gain(second) * a.error if a.error else 0.0)
     new = dataclasses.replace(new, weight=weight, error=error)
     return Step(new, first.inputs, second.shape, second.origin)
+
+
+def _into_rows(first: Step, second: Step) -> Step | None:
+    """A few outputs, such as class scores, take in the linear step before them row by row."""
+    before = first.source if isinstance(first.op, Reshape) else first
+    op, last = before.op, second.op
+    if not isinstance(op, Conv | Mix | Scale) or second.size > _MOST_ROWS:
+        return None
+    terms = op.weight.numel() if isinstance(op, Conv) else 1
+    x = torch.zeros(before.source.shape, dtype=torch.float64)
+    work = (
+        second.size
+        * max(before.size, x.numel())
+        * (op.weight[0].numel() if isinstance(op, Conv) else 1)
+    )
+    if work > _MOST_ROW_WORK or second.size * x.numel() > _MOST_ENTRIES:
+        return None
+    units = torch.eye(second.size, dtype=torch.float64)
+    if isinstance(last, Dense) and second.size == len(last.weight):
+        rows, error = last.weight.double(), last.error
+    elif isinstance(last, Mix) and isinstance(op, Conv):
+        adjoint = transposed(last.apply, x.new_zeros(first.shape))
+        rows = torch.stack([adjoint(unit.view(second.shape)).flatten() for unit in units])
+        error = second.source.size * ROUNDING * float(rows.norm())
+    else:
+        return None
+    if not (_safe(before, second) and rows.any()):
+        return None
+    if isinstance(op, Conv):
+        layer = Conv(op.weight.double(), op.operator)
+        adjoint = transposed(functools.partial(convolve, layer, before.shape), x)
+        reach, doubt = _reach(op, op.weight), op.error
+    else:
+        adjoint = transposed(op.apply if isinstance(op, Mix) else op.factor.mul, x)
+        reach, doubt = gain(before), 0.0
+    weight = torch.stack([adjoint(row.reshape(before.shape)).flatten() for row in rows])
+    rounding = (terms + before.size + 8) * ROUNDING * reach
+    dense = Dense(weight, error * (reach + doubt) + float(rows.norm()) * (rounding + doubt))
+    flat = reshape(before.source, (1, x.numel()), second.origin)
+    result = _merge(Step(dense, (flat,), (1, second.size), second.origin))
+    return reshape(result, second.shape, second.origin)
 
 
 def _merge_sum(step: Step) -> Step | None:

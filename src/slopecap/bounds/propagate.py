@@ -42,6 +42,7 @@ class Proof:
         self.bounds: dict[Step, Decimal] = {}
         self.blockers: list[Blocker] = []
         self.running: dict[str, Decimal] = {}  # at the last step of each module
+        self.gains: dict[str, float] = {}  # of each module, with what was merged into it
         self._gate: dict[Step, Step] = {}  # the last step that every path to this one passes
         # Of each chain: the bound at its last layer's input, and the ellipsoid at its output.
         self._endings: dict[Step, tuple[Decimal, Ellipsoid | None]] = {}
@@ -84,13 +85,18 @@ class Proof:
             return self._rejoined(step, plain) if len(before) > 1 and plain else plain
         if isinstance(op, Chain):
             return self._chain(step, op, before[0])
-        return times(before[0], self._gain(step))
+        return self._through(step, before[0])
+
+    def _through(self, step: Step, bound: Decimal) -> Decimal:
+        value, module = self._gain(step), step.origin.module
+        self.gains[module] = max(self.gains.get(module, 0.0), value)
+        return times(bound, value)
 
     def _chain(self, step: Step, chain: Chain, start: Decimal) -> Decimal:
         found, bound, entering = ellipsoids(chain, self._effort, self._tick), start, start
         for depth, layer in enumerate(chain.layers):
             entering = times(bound, gain(layer.source)) if depth else start
-            bound = times(entering, gain(layer))
+            bound = self._through(layer, entering)
             if depth < len(found):
                 bound = min(bound, start * found[depth].radius())
             self.running[layer.origin.module] = bound

@@ -4,7 +4,7 @@ import html
 import json
 import math
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
@@ -52,15 +52,15 @@ class Report:
     layers: dict[str, Layer]
     blockers: list[Blocker]
     notes: list[str]
+    # Each module's largest factor in the bound. A merged step counts for the last module in it.
+    gains: dict[str, float] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         rows = [_HEADINGS, *self._rows()]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        align = [str.ljust] * 2 + [str.rjust] * (len(_HEADINGS) - 2)
-        table = [
-            "  ".join(pad(*cell) for pad, *cell in zip(align, row, widths, strict=True)).rstrip()
-            for row in rows
-        ]
+        sides = "<<".ljust(len(widths), ">")
+        layout = "  ".join(f"{{:{side}{n}}}" for side, n in zip(sides, widths, strict=True))
+        table = [layout.format(*row).rstrip() for row in rows]
         return "\n".join(([*table, ""] if self.layers else []) + self._summary())
 
     def _repr_html_(self) -> str:
@@ -81,6 +81,7 @@ class Report:
             "log10_upper": self.log10_upper,
             "blockers": [blocker._asdict() for blocker in self.blockers],
             "notes": self.notes,
+            "gains": _finite(self.gains),
             "layers": {name: _finite(asdict(layer)) for name, layer in self.layers.items()},
         }
         return json.dumps(_finite(whole), indent=2, allow_nan=False)
@@ -119,7 +120,7 @@ class Report:
 
     def _summary(self) -> list[str]:
         lines = [self.interval]
-        gains = [(layer.upper, name) for name, layer in self.layers.items() if layer.upper > 1.001]
+        gains = [(gain, name or "(model)") for name, gain in self.gains.items() if gain > 1.001]
         if len(self.layers) > _MOST_BLAMED and gains:
             blamed = sorted(gains, key=lambda pair: -pair[0])[:_MOST_BLAMED]
             named = (f"{printable(name)} ({figures(gain, up=True)})" for gain, name in blamed)

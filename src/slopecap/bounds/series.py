@@ -52,7 +52,7 @@ def _autocorrelation(kernel: Tensor) -> Tensor:
     spans = [2 * side - 1 for side in sides]
     lags, middle = kernel.new_zeros(math.prod(spans), groups, rows, rows), math.prod(spans) // 2
     taps = kernel.flatten(0, -4).contiguous()
-    places = np.ravel_multi_index(tuple(np.indices(sides).reshape(len(sides), -1)), spans)
+    places = np.arange(len(lags)).reshape(spans)[tuple(map(slice, sides))].flatten()
     for index, place in enumerate(places):
         later = torch.from_numpy(places[index:] - place + middle)
         lags.index_add_(0, later, taps[index:] @ taps[index].mT)

@@ -81,7 +81,7 @@ def _prove(conv: Conv, before: Shape, after: Shape) -> float:
     if inputs > _MOST_DENSE_SIDE or work > _MOST_DENSE_WORK:
         return size * bound_at_size(weight, operator, before[2:], after[2:])
     basis = torch.eye(inputs, dtype=torch.float64).view(-1, *before[1:])
-    matrix = _convolve(Conv(weight, operator), after, basis).flatten(1)
+    matrix = convolve(Conv(weight, operator), after, basis).flatten(1)
     # Padding can bring several taps to one entry, whose sum is rounded.
     taps = math.prod(weight.shape[2:])
     rounding = taps**2 * ROUNDING * math.sqrt(outputs) * float(weight.norm())
@@ -96,7 +96,7 @@ def convolution_witnessed(conv: Conv, before: Shape, after: Shape) -> float:
     if not 0 < size < math.inf:
         return 0.0 if size == 0 else math.nan
     exact = Conv(conv.weight.double() / size, conv.operator)
-    layer = functools.partial(_convolve, Conv(exact.weight.float(), conv.operator), after)
+    layer = functools.partial(convolve, Conv(exact.weight.float(), conv.operator), after)
     before = (1, *before[1:])
     vector = torch.randn(before, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
     adjoint, vector = transposed(layer, vector), vector.flatten()
@@ -109,7 +109,7 @@ def convolution_witnessed(conv: Conv, before: Shape, after: Shape) -> float:
             rounds,
         )
     vector = vector.double().view(before)
-    slope = float(_convolve(exact, after, vector).norm() / vector.norm())
+    slope = float(convolve(exact, after, vector).norm() / vector.norm())
     return size * slope * (1 - 1e-12) if math.isfinite(slope) else 0.0
 
 
@@ -120,7 +120,7 @@ def transposed(linear: Callable[[Tensor], Tensor], like: Tensor) -> Callable[[Te
     return lambda cotangent: torch.autograd.grad(y, x, cotangent, retain_graph=True)[0]
 
 
-def _convolve(conv: Conv, after: Shape, x: Tensor) -> Tensor:
+def convolve(conv: Conv, after: Shape, x: Tensor) -> Tensor:
     operator, axes = conv.operator, conv.weight.dim() - 2
     rest = {"stride": operator.stride, "dilation": operator.dilation, "groups": operator.groups}
     padding = [amount for pair in reversed(operator.padding) for amount in pair]

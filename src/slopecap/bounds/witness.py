@@ -1,5 +1,6 @@
 """The search for two inputs with a steep slope between them."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -15,12 +16,12 @@ Function = Callable[[Tensor], Tensor]  # from a batch of one to a flat vector
 
 _ROUNDS_TO_RANK = (5,)
 _ROUNDS_TO_CONVERGE = (8, 20)
-_MOST_STARTS = 4
 _LEAST_STEPS = 30  # of one ascent
-_MOST_STEPS = 100
-# Half the distance between the two inputs, over an ascent, in units of the example's spread.
-_WIDEST, _NARROWEST = 1.0, 0.01
-_PACE = 0.05  # how far each element first moves in a step, in the same units
+_USUAL_STEPS = 100
+# For each ascent, half the first distance between the two inputs, over the example's length.
+_WIDTHS = (0.1, 0.3, 0.8, 0.2)
+_NARROWING = 0.02  # of that distance, over an ascent
+_HALVINGS = 6
 
 
 class Witness(NamedTuple):
@@ -30,12 +31,17 @@ class Witness(NamedTuple):
 
 
 def search(
-    function: Function, exact: Function, examples: Sequence[Tensor], steps: int, progress: Progress
+    function: Function,
+    exact: Function,
+    precision: torch.dtype,
+    examples: Sequence[Tensor],
+    steps: int,
+    progress: Progress,
 ) -> Witness:
-    """`exact` is `function` in float64, and gives the slope. `steps` is the effort to spend.
+    """`exact` gives the slope: it is `function` in `precision`, which is float64 if possible.
 
     Power iteration finds the steepest direction at the examples, which settles a linear model.
-    Ascent then moves the best of them.
+    Ascent then moves the best of them, for about `steps` steps in all.
     """
     generator = torch.Generator().manual_seed(0)
     ranked = []
@@ -43,19 +49,21 @@ def search(
         noise = torch.randn(x.numel(), generator=generator, dtype=x.dtype)
         ranked.append((*_steepest(function, x, noise, _ROUNDS_TO_RANK), x))
     ranked.sort(key=lambda entry: -entry[0])
-    starts = ranked[: max(1, min(steps // _MOST_STEPS, _MOST_STARTS))]
-    length = max(_LEAST_STEPS, steps // len(starts))
-    found = []
-    for done, (_, direction, x) in enumerate(starts):
+    widths = _WIDTHS[: max(1, steps // _USUAL_STEPS)]
+    segments = []
+    for done, (width, (_, direction, x)) in enumerate(zip(widths, itertools.cycle(ranked))):
 
         def tick(part: float, done: int = done) -> None:
-            progress("searching for the steepest slope", (done + part) / len(starts))
+            progress("searching for the steepest slope", (done + part) / len(widths))
 
         tick(0.0)
         direction = _steepest(function, x, direction, _ROUNDS_TO_CONVERGE)[1].view_as(x)
         offset = direction * _resolvable(x)
-        found += [_check(exact, x, offset), _check(exact, x, offset.double() / 100)]
-        found.append(_check(exact, *_ascend(function, x, direction, length, tick)))
+        climbed = _ascend(
+            function, x, direction, width, max(_LEAST_STEPS, steps // len(widths)), tick
+        )
+        segments += [(x, offset), (x, offset / 100), climbed, _halve(function, *climbed)]
+    found = [_check(exact, precision, *segment) for segment in segments]
     # Of near equals take the widest, which rounding inside the model has flattered least.
     steepest = max(witness.slope for witness in found)
     near = [witness for witness in found if witness.slope >= steepest * (1 - 1e-5)]
@@ -108,19 +116,24 @@ def _steepest(
 
 
 def _ascend(
-    function: Function, x: Tensor, direction: Tensor, steps: int, tick: Callable[[float], None]
+    function: Function,
+    x: Tensor,
+    direction: Tensor,
+    width: float,
+    steps: int,
+    tick: Callable[[float], None],
 ) -> tuple[Tensor, Tensor]:
     """Climb the slope between x - d and x + d while d shrinks; returns the best x and d.
 
     That slope is the Jacobian's norm, averaged along d. Unlike the norm at a point, it has a
     gradient in a ReLU network, and it needs no second derivative.
     """
-    spread, momentum = _spread(x), torch.zeros_like(x)
+    widest, momentum = width * _spread(x) * math.sqrt(x.numel()), torch.zeros_like(x)
     best, highest = (x, direction * _resolvable(x)), 0.0
     for done in range(steps):
         share = done / steps
         tick(share)
-        radius = spread * _WIDEST * (_NARROWEST / _WIDEST) ** share
+        radius = widest * _NARROWING**share
         with torch.enable_grad():
             ends = torch.stack([x + radius * direction, x - radius * direction]).requires_grad_()
             outputs = function(ends[0]), function(ends[1])
@@ -135,21 +148,32 @@ def _ascend(
         ahead, behind = _pull_back(change, ends, change.detach() / (rise or 1.0))
         direction = _unit(_unit(ahead - behind) + 0.3 * direction)
         momentum = 0.7 * momentum + _unit(ahead + behind)
-        pace = _PACE * math.sqrt(x.numel()) * radius / _WIDEST
-        x = x + pace * _unit(momentum)
+        x = x + radius * _unit(momentum)
     return best
+
+
+def _halve(function: Function, x: Tensor, offset: Tensor) -> tuple[Tensor, Tensor]:
+    """One half of a segment is at least as steep as the whole."""
+    ahead, behind = function(x + offset), function(x - offset)
+    for _ in range(_HALVINGS):
+        middle, offset = function(x), offset / 2
+        if torch.dist(ahead, middle) > torch.dist(middle, behind):
+            x, behind = x + offset, middle
+        else:
+            x, ahead = x - offset, middle
+    return x, offset
 
 
 def _unit(vector: Tensor) -> Tensor:
     return (vector.double() / (float(vector.double().norm()) or 1.0)).to(vector.dtype)
 
 
-def _check(exact: Function, x: Tensor, offset: Tensor) -> Witness:
+def _check(exact: Function, precision: torch.dtype, x: Tensor, offset: Tensor) -> Witness:
     """The slope in float64, less what the rounding of the outputs could have added to it."""
-    first, second = x.double() + offset.double(), x.double() - offset.double()
+    first, second = ((x.double() + sign * offset).to(precision).double() for sign in (1, -1))
     outputs = exact(first), exact(second)
     size = max(float(output.abs().max()) for output in outputs) or 1.0
     ahead, behind = (output.double() / size for output in outputs)
-    noise = 4 * torch.finfo(outputs[0].dtype).eps * float(ahead.norm() + behind.norm())
+    noise = 4 * torch.finfo(precision).eps * float(ahead.norm() + behind.norm())
     slope = size * float(((ahead - behind).norm() - noise) / torch.dist(first, second))
     return Witness(slope if 0 < slope < math.inf else 0.0, first, second)

@@ -16,12 +16,11 @@ from torch import Tensor, nn
 from slopecap.errors import SlopecapError, printable
 from slopecap.nn.measuring.subject import first_line
 from slopecap.nn.selection import listing
-from slopecap.training.folder import RunFolder
-from slopecap.training.sampling import load
 
 Shape = tuple[int, ...]
 
 _FACTORY = re.compile(r"(?P<module>[\w.]+|.+\.py):(?P<name>[\w.]+)")
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _KINDS = "MODEL is a run folder, module:factory, or a Hugging Face name or folder."
 _RUN_SAMPLES = 8
 _TOKENS = 16
@@ -37,10 +36,12 @@ def open_model(name: str, shape: Shape | None, weights: Path | None) -> tuple[nn
             return _from_factory(factory["module"], factory["name"], shape, weights)
         if weights is not None:
             raise SlopecapError("--weights goes with module:factory; other models have their own.")
-        if path.is_file() or RunFolder(path).config.is_file():
+        if path.is_file() or (path / "config.toml").is_file():
             return _from_run(path, shape)
         if path.is_dir() and not (path / "config.json").is_file():
             raise SlopecapError(f"{printable(path)} has no config.toml or config.json. {_KINDS}")
+        if not path.is_dir() and not _HUB_NAME.fullmatch(name):
+            raise SlopecapError(f"{printable(name)} does not exist. {_KINDS}")
         return _from_hub(str(path) if path.is_dir() else name, shape)
 
 
@@ -51,6 +52,8 @@ def _noise(shape: Shape, vocabulary: int | None = None) -> Tensor:
 
 
 def _from_run(path: Path, shape: Shape | None) -> tuple[nn.Module, Any]:
+    from slopecap.training.sampling import load
+
     model: Any = load(path)
     if not hasattr(model, "latent_size"):  # a classifier, of pixels in [0, 1]
         return model, _noise(shape or (_RUN_SAMPLES, *model.image_shape)).sigmoid()
@@ -90,6 +93,7 @@ def _from_factory(
 def _load_weights(model: nn.Module, path: Path) -> None:
     if not path.is_file():
         raise SlopecapError(f"--weights {printable(path)} is not a file.")
+    state: Any
     try:
         if path.suffix == ".safetensors":
             state = load_file(path)

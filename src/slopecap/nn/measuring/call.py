@@ -74,6 +74,10 @@ class Call:
     def step(self, op: Op, source: Step | None = None, shape: Shape | None = None) -> Step:
         return Step(op, (source or self.x,), self.shape if shape is None else shape, self.origin)
 
+    def on(self, x: Tensor) -> Tensor:
+        """`run`, where a single input varies."""
+        return self.run(lambda step: x)
+
     def run(self, substitute: Callable[[Step], Tensor]) -> Tensor:
         """The operator's result in float64, with other values for the inputs that vary."""
 

@@ -1,6 +1,7 @@
 """From a model to a graph in the format of `bounds`. What cannot be followed is a blocked step."""
 
 import contextlib
+import functools
 import io
 import logging
 import operator
@@ -14,8 +15,9 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from slopecap.bounds.graph import Blocked, Gain, Input, Origin, Step, Unbounded, ancestry
-from slopecap.nn.measuring.call import TRANSLATIONS, Call, named_arguments, operator_name
+from slopecap.nn.measuring.call import TRANSLATIONS, Call, named_arguments, operator_name, steps_in
 from slopecap.nn.measuring.custom import MARK, REGISTERED, RULES, Marks, Rule, translate_registered
+from slopecap.nn.measuring.linear import SHAPE_ALONE
 from slopecap.nn.measuring.subject import Subject, first_line
 
 _CAPTURE = Origin("", "torch.export")
@@ -28,14 +30,36 @@ def capture(subject: Subject, rules: Mapping[str, Rule] | None = None) -> Step:
     marks = Marks(subject.model, extra)
     try:
         with marks.installed(), _quietly():
-            program = torch.export.export(subject, (x,), strict=False).run_decompositions({})
-            walk = _Walk(program, x, marks)
+            walk = _Walk(_functional(torch.export.export(subject, (x,), strict=False)), x, marks)
             walk.evaluate(x)
     except Exception as error:
         return _blocked(f"the model could not be captured. {first_line(error)}")
     output = walk.translate()
     doubt = None if walk.blocked else _disagreement(subject, walk) or _coupling(subject)
     return _blocked(doubt) if doubt else output
+
+
+def _functional(program: ExportedProgram) -> ExportedProgram:
+    """Makes writes explicit, and takes apart what has no rule but is defined by other operators."""
+    for node in program.graph.nodes:
+        if operator_name(node) == "aten::softshrink":  # or torch would turn it into comparisons
+            node.target = _softshrink
+    program.graph_module.recompile()
+    ruled = RULES.keys() | TRANSLATIONS.keys()
+    table = {op: parts for op, parts in _composites().items() if op._schema.name not in ruled}
+    return program.run_decompositions(table)
+
+
+@functools.cache
+def _composites() -> dict[Any, Any]:
+    table: Any = torch.export.default_decompositions()
+    return {
+        op: parts for op, parts in table.items() if op.namespace == "aten" and op._can_decompose()
+    }
+
+
+def _softshrink(x: Tensor, lambd: float = 0.5) -> Tensor:
+    return x - x.clamp(-lambd, lambd)
 
 
 def _blocked(reason: str) -> Step:
@@ -84,9 +108,9 @@ def _coupling(subject: Subject) -> str | None:
     except Exception:  # it takes one sample at a time, or the other inputs hold only one
         return None
     for one, two in zip(alone, together, strict=False):
-        if one.dim() and two.shape == (2 * len(one), *one.shape[1:]) and len(one) == 1:
-            if _differ(one, two[:1]):
-                return "a sample's output depends on the rest of its batch"
+        by_sample = one.shape[:1] == (1,) and two.shape == (2, *one.shape[1:])
+        if by_sample and _differ(one, two[:1]):
+            return "a sample's output depends on the rest of its batch"
     return None
 
 
@@ -94,7 +118,8 @@ def _is_random(node: fx.Node) -> bool:
     if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
         return False
     args = named_arguments(node)
-    return all(args.get(switch, 1) for switch in ("train", "training", "p", "dropout_p", "dropout"))
+    switches = ("train", "training", "dropout_p", "dropout", *["p"] * ("train" in args))
+    return all(args.get(switch) != 0 for switch in switches)
 
 
 class _Walk:
@@ -151,9 +176,8 @@ class _Walk:
         return output
 
     def _translate(self, result: fx.Node, reads: frozenset[str]) -> Step | None:
-        node, item, value = result, None, self._values[result]
-        if result.target is operator.getitem:
-            node, item = result.args  # type: ignore[assignment]
+        picked: Any = result.args if result.target is operator.getitem else (result, None)
+        (node, item), value = picked, self._values[result]
         name = operator_name(node)
         stack = list(node.meta.get("nn_module_stack", {}).values())
         path = stack[-1][0].partition(".")[2] if stack else ""
@@ -162,6 +186,8 @@ class _Walk:
         try:
             if _is_random(node):
                 raise Unbounded("it is random, even in eval mode")
+            if name in SHAPE_ALONE and not steps_in(self._resolve(node.args[1:])):
+                return None
             if not isinstance(value, Tensor) or not value.is_floating_point():
                 raise Unbounded("its result is not a real tensor (a comparison or index jumps)")
             if value.element_size() < 4:
@@ -179,6 +205,8 @@ class _Walk:
             return TRANSLATIONS[name](call)
         except Unbounded as reason:
             return self._step(node, Blocked(str(reason)), origin, value)
+        except Exception as error:
+            return self._step(node, Blocked(f"its rule failed. {first_line(error)}"), origin, value)
 
     def _step(self, node: fx.Node, op: Blocked, origin: Origin, value: Any = None) -> Step:
         inputs = tuple(self._steps[n] for n in node.all_input_nodes if n in self._steps)

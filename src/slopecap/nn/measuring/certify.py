@@ -1,5 +1,6 @@
 """`certify`: how far each input is from any that the model would classify otherwise."""
 
+import contextlib
 import math
 import warnings
 from typing import Any
@@ -18,7 +19,7 @@ from slopecap.nn.measuring.capture import capture
 from slopecap.nn.measuring.subject import Pick, Subject, undisturbed
 
 _ELEMENTS_AT_ONCE = 2**18
-_ROUNDING_UNITS = 64  # allowed for in a score
+_ROUNDING_UNITS = 256  # allowed for in a score
 
 
 def certify(
@@ -52,14 +53,13 @@ def certify(
         radii = torch.zeros(len(subject.examples), dtype=torch.float64)
         if upper < math.inf:
             slopes = proof.between_outputs() * upper
-            exact = subject.in_float64()
+            exact, precision = subject.in_float64()
             batch = max(1, _ELEMENTS_AT_ONCE // exact.examples[0].numel())
             for start in range(0, len(radii), batch):
                 shown("certifying", start / len(radii))
-                part = exact.examples[start : start + batch]
-                radii[start : start + batch] = _radii(
-                    exact(part).view(len(part), -1), slopes, upper
-                )
+                rounding = _ROUNDING_UNITS * torch.finfo(precision).eps
+                scores = _scores(exact, exact.examples[start : start + batch], rounding)
+                radii[start : start + batch] = _radii(scores, slopes, upper, rounding)
     if upper == math.inf:
         reasons = " ".join(list_blockers(proof.blockers)) or "The bound is too large for a float."
         warnings.warn(f"Nothing is certified, so every radius is 0. {reasons}", stacklevel=2)
@@ -68,9 +68,18 @@ def certify(
     return radii.to(inputs.device) if isinstance(inputs, Tensor) else radii
 
 
-def _radii(scores: Tensor, slopes: Tensor, upper: float) -> Tensor:
-    noise = _ROUNDING_UNITS * torch.finfo(scores.dtype).eps * scores.abs().amax(1, keepdim=True)
-    scores = scores.double()
+def _scores(subject: Subject, batch: Tensor, rounding: float) -> Tensor:
+    """The bound is for one input at a time, so a batch is used only if it gives the same."""
+    last = subject(batch[-1:])
+    with contextlib.suppress(Exception):
+        scores = subject(batch).view(len(batch), len(last))
+        if (scores[-1] - last).abs().max() <= rounding * last.abs().max():
+            return scores.double()
+    return torch.stack([subject(x) for x in batch.split(1)]).double()
+
+
+def _radii(scores: Tensor, slopes: Tensor, upper: float, rounding: float) -> Tensor:
+    noise = rounding * scores.abs().amax(1, keepdim=True)
     if scores.shape[1] == 1:
         ratios = (scores.abs() - noise) / upper
     else:

@@ -49,9 +49,9 @@ def _key(operator: Any) -> type | str:
     if isinstance(operator, torch._ops.OpOverloadPacket):
         return operator._qualified_op_name
     name = getattr(operator, "__name__", "")
-    if (getattr(operator, "__module__", None) or "").split(".")[0] == "torch":
-        if hasattr(torch.ops.aten, name):
-            return f"aten::{name}"
+    library = (getattr(operator, "__module__", None) or "").partition(".")[0]
+    if library == "torch" and hasattr(torch.ops.aten, name):
+        return f"aten::{name}"
     raise SlopecapError(
         f"A captured graph does not show calls of {printable(name or operator)}. Wrap it in an "
         "nn.Module or a torch.library.custom_op, and register that."

@@ -34,6 +34,11 @@ from slopecap.nn.measuring.call import (
 )
 
 PRODUCT = "it multiplies values that both depend on the input, which has no global bound"
+SHAPE_ALONE = {  # these read their first argument's shape, but not its values
+    f"aten::{form.format(kind)}"
+    for form in ("{}_like", "new_{}")
+    for kind in ("zeros", "ones", "full", "empty")
+}
 _MOST_WRITTEN_OUT = 2**23  # entries
 _MOST_PROBES = 4096
 
@@ -52,14 +57,6 @@ def _same_elements(call: Call) -> Step:
 def _cast(call: Call) -> Step:
     # Results of fewer than 32 bits were refused before they got here.
     return call.x
-
-
-@translates(
-    "zeros_like ones_like full_like empty_like new_zeros new_ones new_full new_empty "
-    "new_empty_strided"
-)
-def _shape_alone(call: Call) -> None:
-    return None
 
 
 @translates(
@@ -85,16 +82,19 @@ def _copies(call: Call) -> Step | None:
 
 
 @translates(
-    "sum mean cumsum trace avg_pool1d avg_pool2d avg_pool3d adaptive_avg_pool1d adaptive_avg_pool2d "
-    "adaptive_avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d col2im upsample_nearest1d "
-    "upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d "
+    "sum mean cumsum trace col2im grid_sampler grid_sampler_2d grid_sampler_3d avg_pool1d "
+    "avg_pool2d avg_pool3d adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d "
+    "_adaptive_avg_pool2d _adaptive_avg_pool3d upsample_nearest1d upsample_nearest2d "
+    "upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d "
     "_upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d upsample_trilinear3d "
-    "_upsample_bilinear2d_aa grid_sampler grid_sampler_2d grid_sampler_3d"
+    "_upsample_bilinear2d_aa"
 )
 def _weighted_sums(call: Call) -> Step:
-    if call.args.get("interpolation_mode") == 2:  # bicubic weights can be negative
-        return written_out(call)
-    return call.step(Mix(lambda x: call.run(lambda step: x)))
+    if call.args.get("interpolation_mode") == 2:
+        raise Unbounded("its bicubic mode has no rule")
+    if (call.args.get("divisor_override") or 1) < 0:
+        raise Unbounded("a negative divisor has no rule")
+    return call.step(Mix(call.on))
 
 
 @translates("upsample_bicubic2d _upsample_bicubic2d_aa")
@@ -105,7 +105,7 @@ def _bicubic(call: Call) -> Step:
         side = call.x.shape[axis]
         stripes = torch.eye(side, dtype=torch.float64).unsqueeze(-3 - axis)[None]
         stripes = stripes.expand(1, side, *call.x.shape[-2:]).contiguous()
-        matrix = call.run(lambda _, stripes=stripes: stripes)[0].select(-3 - axis, 0).T  # type: ignore[misc]
+        matrix = call.on(stripes)[0].select(-3 - axis, 0).T
         step = _dense(call, step, matrix, 64 * ROUNDING * float(matrix.norm()))
         step = rearrange(step, lambda index: index.mT, call.origin)
     return step
@@ -155,12 +155,9 @@ def _product(call: Call, left: Any, right: Any) -> Step:
         columns = rearrange(right, lambda index: index.mT, call.origin)
         step = _dense(call, columns, left.reshape(-1, right.shape[-2]))
         return reshape(rearrange(step, lambda i: i.mT, call.origin), call.shape, call.origin)
-    constant = right if isinstance(left, Step) else left
-    return _by_probing(
-        call,
-        lambda x: x @ constant.double() if constant is right else constant.double() @ x,
-        left if constant is right else right,
-    )
+    if isinstance(left, Step):
+        return _by_probing(call, lambda x: x @ right.double(), left)
+    return _by_probing(call, lambda x: left.double() @ x, right)
 
 
 @translates("matmul mm bmm mv dot", varying=None)
@@ -182,24 +179,9 @@ def _affine(call: Call) -> Step:
     return add(call, (product, alpha), (bias, beta))
 
 
-@translates("einsum tensordot outer", varying=None)
-def written_out(call: Call) -> Step:
-    if sum(isinstance(v, Step) for value in call.args.values() for v in _listed(value)) > 1:
-        raise Unbounded(PRODUCT)
-    operands = [v for value in call.args.values() for v in _listed(value) if torch.is_tensor(v)]
-    # Sums over the constants' own axes can cancel, so allow for their sizes, not the result's.
-    sizes = math.prod(v.numel() * float(v.double().norm()) for v in operands)
-    error = ROUNDING * math.sqrt(call.x.size * math.prod(call.shape)) * sizes
-    return _by_probing(call, lambda x: call.run(lambda step: x), call.x, error)
-
-
-def _listed(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else [value]
-
-
 @translates("linalg_solve_triangular", varying="B")
 def _solve(call: Call) -> Step:
-    step = _by_probing(call, lambda x: call.run(lambda step: x), call.x)
+    step = _by_probing(call, call.on, call.x)
     dense = step if isinstance(step.op, Dense) else step.source
     assert isinstance(dense.op, Dense)
     # Substitution is backward stable, so the inverse is off by rounding times its norm squared.
@@ -212,7 +194,7 @@ def _solve(call: Call) -> Step:
     return reshape(_dense(call, dense.source, inverse, error), call.shape, call.origin)
 
 
-def _by_probing(call: Call, linear: Callable[[Tensor], Tensor], x: Step, error: float = 0) -> Step:
+def _by_probing(call: Call, linear: Callable[[Tensor], Tensor], x: Step) -> Step:
     """Any linear function of `x`, as one matrix."""
     outputs = math.prod(call.shape)
     if x.size * outputs > _MOST_WRITTEN_OUT or min(x.size, outputs) > _MOST_PROBES:
@@ -224,7 +206,7 @@ def _by_probing(call: Call, linear: Callable[[Tensor], Tensor], x: Step, error: 
         adjoint = transposed(linear, basis.new_zeros(x.shape))
         weight = torch.stack([adjoint(row.view(call.shape)).flatten() for row in basis])
     flat = reshape(x, (1, x.size), call.origin)
-    return reshape(_dense(call, flat, weight, error), call.shape, call.origin)
+    return reshape(_dense(call, flat, weight), call.shape, call.origin)
 
 
 @translates("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution")
@@ -249,13 +231,9 @@ def _convolution(call: Call) -> Step:
     operator = Convolution(stride, dilation, args["groups"], padding, mode, is_transposed)
     batch = (1,) * (axes + 2 - len(x.shape))
     x = reshape(x, batch + x.shape, call.origin)
-    if (
-        x.size == x.shape[1] == weight[0].numel()
-        and call.shape[-axes:] == (1,) * axes
-        and not is_transposed
-        and not any(map(any, padding))
-    ):
-        # On a single pixel it is a dense layer, as in many classifiers' heads.
+    whole = x.shape == (1, *weight.shape[1:]) and not any(map(any, padding))
+    if whole and not is_transposed:
+        # A kernel as large as its input is a dense layer, as in many classifiers' heads.
         step = _dense(call, reshape(x, (1, x.size), call.origin), weight.flatten(1))
     else:
         step = call.step(Conv(weight, operator), x, batch + call.shape)

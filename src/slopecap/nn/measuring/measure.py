@@ -52,8 +52,11 @@ def measure(
         layers = layer_table(subject, calls, shown)
         affordable = _SEARCH_WORK / (multiplications(subject.model, calls) + 1)
         steps = int(effort * min(max(affordable, _SEARCH_STEPS[0]), _SEARCH_STEPS[1]))
-        functions = _repeatable(subject), _repeatable(subject.in_float64())
-        lower, *witness = search(*functions, subject.examples.split(1), steps, shown)
+        exact, precision = subject.in_float64()
+        functions = _repeatable(subject), _repeatable(exact)
+        lower, first, second = search(
+            *functions, precision, subject.examples.split(1), steps, shown
+        )
         proof = Proof(merged(capture(subject)), effort, shown)
 
     for path, bound in proof.running.items():
@@ -66,8 +69,10 @@ def measure(
     upper = as_float(bound)
     if upper == math.inf and not blockers:
         blockers = [Blocker("", "overflow", "the bound is too large for a float; see log10_upper")]
-    pair = witness[0], witness[1]
-    return Report(min(lower, upper), upper, log10(bound), pair, layers, blockers, subject.notes)
+    # A blocked proof never reaches the later layers.
+    gains = {path: layer.upper for path, layer in layers.items()} if proof.blockers else proof.gains
+    found = min(lower, upper), upper, log10(bound), (first, second)
+    return Report(*found, layers, blockers, subject.notes, gains)
 
 
 def _repeatable(subject: Subject) -> Function:

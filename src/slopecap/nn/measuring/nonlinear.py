@@ -89,7 +89,7 @@ def _divide(call: Call) -> Step:
     raise Unbounded("it divides by a value that depends on the input")
 
 
-@translates("glu bilinear", varying=None)
+@translates("glu bilinear lstm gru lstm_cell gru_cell", varying=None)
 def _gate(call: Call) -> Step:
     raise Unbounded(PRODUCT)
 

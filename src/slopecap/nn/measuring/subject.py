@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from slopecap.errors import SlopecapError, printable
@@ -80,15 +81,8 @@ def snapshot(model: nn.Module) -> nn.Module:
     plain = duplicate(model, weights)
     for layer in plain.modules():
         subclass.remove(layer)
-        if isinstance(layer, nn.RMSNorm) and layer.eps is None:  # or float64 would change it
-            layer.eps = torch.finfo(_precision(model)).eps
     plain.eval()
-    return _convert(plain.requires_grad_(False), _precision(model))
-
-
-def _precision(model: nn.Module) -> torch.dtype:
-    double = any(t.dtype == torch.float64 for t in model.parameters())
-    return torch.float64 if double else torch.float32
+    return _convert(plain.requires_grad_(False), torch.float32)
 
 
 def _convert(model: nn.Module, dtype: torch.dtype) -> nn.Module:
@@ -125,6 +119,9 @@ class Subject(nn.Module):
             raise SlopecapError("The example has to be a batch of one or more finite inputs.")
         floats = [t.dtype for t in self.model.state_dict().values() if _is_float(t)]
         dtype = floats[0] if floats else torch.promote_types(batch.dtype, torch.float32)
+        for layer in self.model.modules():
+            if isinstance(layer, nn.RMSNorm) and layer.eps is None:  # or float64 would change it
+                layer.eps = torch.finfo(dtype).eps
 
         def first_sample(tensor: Tensor) -> Tensor:
             tensor = tensor[:1] if tensor.shape[:1] == batch.shape[:1] else tensor
@@ -214,8 +211,8 @@ class Subject(nn.Module):
             "Pass floats."
         )
 
-    def in_float64(self) -> "Subject":
-        """A copy. If the model cannot run in float64, the copy keeps its precision."""
+    def in_float64(self) -> tuple["Subject", torch.dtype]:
+        """A copy, and the precision that it really has. Some models insist on float32."""
         wide = duplicate(self)
         assert isinstance(wide, Subject)
         _convert(wide, torch.float64)
@@ -223,11 +220,23 @@ class Subject(nn.Module):
             Tensor, lambda tensor: _widen(tensor, torch.float64), self._arguments
         )
         try:
-            wide(wide.examples[:1])
+            with _Narrowing() as watch:
+                wide(wide.examples[:1])
         except Exception:
             self.notes.append("The model does not run in float64, so its own precision was used.")
-            return self
-        return wide
+            return self, self.examples.dtype
+        return wide, torch.float32 if watch.seen else torch.float64
+
+
+class _Narrowing(TorchFunctionMode):
+    seen = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if _is_float(result) and result.dtype != torch.float64:
+            leaves = pytree.tree_leaves(args)
+            self.seen |= any(_is_float(leaf) and leaf.dtype == torch.float64 for leaf in leaves)
+        return result
 
 
 def _is_float(value: object) -> bool:

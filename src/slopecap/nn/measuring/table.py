@@ -88,7 +88,7 @@ def _bracket(
     if isinstance(operator, Matrix):
         return matrix_bracket(rows_first(weight, operator))
     if isinstance(operator, Convolution):
-        return _convolution(layer, Conv(weight, operator), shapes)
+        return _convolution(Conv(weight, operator), shapes)
     if isinstance(operator, Diagonal):
         gain = float((weight.double() * statistics_gain(layer, torch.float64)).abs().max())
         return gain * _attained(layer, shapes) * (1 - _SLACK), gain * (1 + _SLACK)
@@ -122,29 +122,30 @@ def _attained(layer: nn.Module, shapes: list[tuple[Shape, Shape]]) -> float:
     if isinstance(layer, nn.LayerNorm):
         count = math.prod(layer.normalized_shape)
     else:
-        parts = getattr(layer, "num_groups", None) or layer.num_features
+        parts = getattr(layer, "num_groups", 0) or getattr(layer, "num_features", 1)
         count = max((math.prod(before) // parts for before, _ in shapes), default=1)
     return math.sqrt(1 - 1 / count)
 
 
-def _convolution(
-    layer: nn.Module, conv: Conv, shapes: list[tuple[Shape, Shape]]
-) -> tuple[float, float]:
+def _convolution(conv: Conv, shapes: list[tuple[Shape, Shape]]) -> tuple[float, float]:
     rank = conv.weight.dim()
     shapes = [((1,) * (rank - len(x)) + x, (1,) * (rank - len(y)) + y) for x, y in shapes]
-    if not shapes or not all(_fits(conv, *pair) for pair in shapes):
-        # It was never called, or it pads or reshapes by itself, so its size is unknown.
-        return 0.0, float(prove_norm(conv.weight, conv.operator).value)
-    lower = max(convolution_witnessed(conv, *pair) for pair in shapes)
+    operator = conv.operator
+    if operator.transposed:
+        sized = [(x, y) for x, y in shapes if _output_shape(conv, y) == x]
+    else:
+        sized = [(x, y) for x, _ in shapes if (y := _output_shape(conv, x))]
+    lower = max((convolution_witnessed(conv, *pair) for pair in sized), default=0.0)
+    if not shapes or sized != shapes:  # it was never called, or it pads or resizes by itself
+        return lower, float(prove_norm(conv.weight, operator).value)
     return lower, max(convolution_bound(conv, *pair) for pair in shapes)
 
 
-def _fits(conv: Conv, before: Shape, after: Shape) -> bool:
-    """Whether the operator maps an input of one shape to an output of the other."""
+def _output_shape(conv: Conv, x: Shape) -> Shape | None:
+    """Of the operator if it is not transposed, and otherwise of its adjoint."""
     operator, (rows, columns, *taps) = conv.operator, conv.weight.shape
-    wide, narrow = (after, before) if operator.transposed else (before, after)
-    if not len(wide) == len(narrow) == len(operator.padding) + 2:
-        return False
-    axes = zip(wide[2:], operator.padding, taps, operator.dilation, operator.stride, strict=True)
+    if len(x) != len(operator.padding) + 2 or x[1] != columns * operator.groups:
+        return None
+    axes = zip(x[2:], operator.padding, taps, operator.dilation, operator.stride, strict=True)
     sides = [(n + sum(pad) - gap * (k - 1) - 1) // stride + 1 for n, pad, k, gap, stride in axes]
-    return (wide[1], *narrow[1:]) == (columns * operator.groups, rows, *sides)
+    return (x[0], rows, *sides) if min(sides) > 0 else None
