@@ -20,3 +20,15 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("the outside test files are not beside this checkout")
     return folder
+
+
+@pytest.fixture
+def data(tmp_path):
+    from runs import make_data
+
+    return make_data(tmp_path / "data.npz")
+
+
+@pytest.fixture
+def run(tmp_path):
+    return tmp_path / "run"

@@ -3,7 +3,7 @@
 from slopecap.data.files import atomic_write
 from slopecap.data.loading import SAMPLE, ImageSet, load_images
 from slopecap.data.source import Skipped
-from slopecap.data.writing import grid, save_images, to_uint8
+from slopecap.data.writing import grid, save_animation, save_images, to_uint8
 
 __all__ = [
     "SAMPLE",
@@ -12,6 +12,7 @@ __all__ = [
     "atomic_write",
     "grid",
     "load_images",
+    "save_animation",
     "save_images",
     "to_uint8",
 ]

@@ -1,5 +1,6 @@
-"""Images out: one grid picture, a folder of PNGs, or an .npz."""
+"""Images out: one grid picture, a folder of PNGs, an .npz, or an animation."""
 
+import contextlib
 import io
 import itertools
 import math
@@ -20,6 +21,8 @@ from slopecap.errors import SlopecapError, printable
 GAP = 2
 MAX_GRID_IMAGES = 10_000
 MAX_GRID_SIDE = 8192
+MAX_FRAME_PIXELS = 2048**2
+_ANIMATION_SUFFIXES = (".gif", ".webp", ".png")
 _GRID_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff")
 _OTHER_OUTPUTS = "Ask for fewer, or write to a folder (samples/) or an .npz file."
 
@@ -53,7 +56,7 @@ def save_images(
     path = Path(out).expanduser()
     suffix = path.suffix.lower()
     images = _take(batches, count)
-    try:
+    with _writing(path):
         if os.fspath(out).endswith(("/", os.sep)) or path.is_dir() or not suffix:
             path.mkdir(parents=True, exist_ok=True)
             _save_folder(images, path)
@@ -71,11 +74,36 @@ def save_images(
                 f"Cannot write {printable(suffix)} files. Name a grid "
                 f"({', '.join(_GRID_SUFFIXES)}), an .npz file, or a folder ending in a slash."
             )
+    return path
+
+
+def save_animation(
+    frames: Iterable[torch.Tensor], shape: tuple[int, ...], out: str | os.PathLike[str]
+) -> Path:
+    """Write a looping animation of grids. Each frame is a uint8 NCHW batch of `shape`."""
+    path = Path(out).expanduser()
+    if path.suffix.lower() not in _ANIMATION_SUFFIXES:
+        raise SlopecapError(f"An animation is written as {', '.join(_ANIMATION_SUFFIXES)}.")
+    most = MAX_FRAME_PIXELS // (shape[2] * shape[3])
+    if shape[0] > most:
+        raise SlopecapError(f"An animation holds at most {most:,} images of this size.")
+    first, *rest = map(grid, frames)
+    kind = Image.registered_extensions()[path.suffix.lower()]
+    with _writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_write(path) as temporary:
+            first.save(temporary, kind, save_all=True, append_images=rest, duration=60, loop=0)
+    return path
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise SlopecapError(
             printable(f"Cannot write {path}: {describe(error)}. Make room, or choose another path.")
         ) from error
-    return path
 
 
 def _channels_last(images: torch.Tensor) -> np.ndarray:

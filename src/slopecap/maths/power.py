@@ -27,7 +27,7 @@ def power_iteration(
 
         right += (2 / s) A^T left,    left -= (2 / s) A right.
     """
-    left = unit(ops, apply(adjoint(left)))
+    left = unit(ops, apply(unit(ops, adjoint(left))))
     if rounds == 1:
         return left
     right = adjoint(left)

@@ -18,6 +18,7 @@ class CascadeHead(nn.Module):
     (batch, classes, scores).
     """
 
+    weight: Tensor
     class_weight: Tensor | None
 
     def __init__(self, features: int, scores: int = 8, classes: int | None = None) -> None:

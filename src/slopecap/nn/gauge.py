@@ -60,14 +60,23 @@ class Gauge:
                 return self._read(weight, proven)
         return self._read(weight, proven)
 
-    def _read(self, weight: Tensor, proven: bool) -> Reading:
-        working = working_copy(weight)
+    def settle(self, weight: Tensor) -> Tensor:
+        """A thorough estimate, for a caller that writes the result into the weight."""
+        with plain_arithmetic(weight.device):
+            working = working_copy(weight)
+            return working.new_zeros(()) + self._place(weight, working)[0].settle(working).value
+
+    def _place(self, weight: Tensor, working: Tensor) -> tuple[Tracker, dict[bool, Reading]]:
         place = self._places.get(weight.device)  # DataParallel's replicas share a gauge
         if place is None or place[0] != weight.dtype or place[1] != weight.shape:
             place = weight.dtype, weight.shape, Tracker(working, self.operator), {}
             place[2].load_state_dict(self._restored)
             self._places[weight.device], self._restored = place, {}
-        tracker, readings = place[2:]
+        return place[2:]
+
+    def _read(self, weight: Tensor, proven: bool) -> Reading:
+        working = working_copy(weight)
+        tracker, readings = self._place(weight, working)
         fingerprint, last = tracker.fingerprint(working), readings.get(proven)
         if last and (proven or tracker.readable) and torch.equal(fingerprint, last.fingerprint):
             return last

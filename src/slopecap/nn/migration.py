@@ -11,11 +11,12 @@ from slopecap.nn.spectral import SpectralConstraint
 from slopecap.nn.tracker import Tracker
 from slopecap.nn.weights import constraints_of
 
-_SPECTRAL_NORM_KEYS = (
+_Keys = tuple[tuple[str, ...], ...]
+_SPECTRAL_NORM_KEYS: _Keys = (
     ("{}_orig", "{}_u", "{}_v"),
     ("parametrizations.{}.original", "parametrizations.{}.0._u", "parametrizations.{}.0._v"),
 )
-_WEIGHT_NORM_KEYS = (
+_WEIGHT_NORM_KEYS: _Keys = (
     ("{}_g", "{}_v"),
     ("parametrizations.{}.original0", "parametrizations.{}.original1"),
 )

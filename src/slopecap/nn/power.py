@@ -23,8 +23,6 @@ from slopecap.maths.spectrum import Spectrum, folded_taps, half_grid, tap_mixing
 
 # Added to the vectors before each use, so that none stays at zero or blind to a direction.
 _NUDGE = 1e-3
-_CELLS_A_TAP = 2
-_OFFSETS_A_CELL = 5
 
 
 def noise(shape: tuple[int, ...], like: Tensor) -> Tensor:
@@ -54,7 +52,7 @@ class ConvolutionPower:
 
     def __init__(self, weight: Tensor, operator: Convolution) -> None:
         self._groups = operator.groups
-        table = _mixing_table(tuple(weight.shape[2:]), operator.phases)
+        table = _mixing_table(tuple(weight.shape[2:]), operator.phases, offsets_an_axis=3)
         self._mixing = torch.from_numpy(table).to(weight)
         shape = (self._groups, len(table), 2 * len(weight) // self._groups)
         self._nudge = _NUDGE * unit(TORCH, noise(shape, weight))
@@ -88,7 +86,7 @@ class ThinConvolutionPower:
 
     def __init__(self, weight: Tensor, operator: Convolution) -> None:
         self._groups = operator.groups
-        table = _mixing_table(tuple(weight.shape[2:]), operator.phases)
+        table = _mixing_table(tuple(weight.shape[2:]), operator.phases, offsets_an_axis=5)
         self._mixing = torch.from_numpy(table).to(weight).flatten(0, 1)
         self._on_real_taps = self._mixing.chunk(2, -1)[0].flatten(0, 1).contiguous()
         self._one = weight.new_tensor([[[1, 0]]])
@@ -124,11 +122,14 @@ def power_for(
 
 
 @functools.cache
-def _mixing_table(taps: tuple[int, ...], phases: tuple[int, ...]) -> np.ndarray:
+def _mixing_table(
+    taps: tuple[int, ...], phases: tuple[int, ...], offsets_an_axis: int
+) -> np.ndarray:
     """`tap_mixing` at each offset in each cell, centre first: (cells, offsets, ...)."""
     sides = folded_taps(taps, phases)
-    cells = tuple(math.ceil(_CELLS_A_TAP * (side - 1)) or 1 for side in sides)
-    steps = np.fft.fftfreq(_OFFSETS_A_CELL)
+    # With fewer cells, training grows a second peak in one, which its vector does not follow.
+    cells = tuple(max(4, 3 * (side - 1)) if side > 1 else 1 for side in sides)
+    steps = np.fft.fftfreq(offsets_an_axis)
     offsets = list(itertools.product(*(steps if side > 1 else [0] for side in sides)))
     frequencies = half_grid(cells)[:, None] + 2 * np.pi * np.array(offsets) / cells
-    return tap_mixing(taps, phases, frequencies)
+    return tap_mixing(taps, phases, frequencies).astype(np.float32)

@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from collections.abc import MutableMapping
 
 import torch
 from torch import Tensor, nn
@@ -9,13 +10,13 @@ from torch import Tensor, nn
 from slopecap.bounds.layers import prove_norm
 from slopecap.bounds.norm import rows_first
 from slopecap.errors import SlopecapError
-from slopecap.maths.operators import Convolution, Matrix, Operator
+from slopecap.maths.operators import Convolution, Matrix
 from slopecap.nn.gauge import Gauge, differentiable
 from slopecap.nn.selection import Caps, Patterns, Weight, select
-from slopecap.nn.tracker import Tracker, plain_arithmetic, working_copy
+from slopecap.nn.tracker import plain_arithmetic, working_copy
 from slopecap.nn.weights import capping_scale, exact_norm
 
-_trackers: weakref.WeakKeyDictionary[nn.Module, dict[object, Tracker]] = weakref.WeakKeyDictionary()
+_kept_gauges: MutableMapping[nn.Module, dict[object, Gauge]] = weakref.WeakKeyDictionary()
 
 
 def spectral_norm(matrix: Tensor) -> Tensor:
@@ -30,7 +31,32 @@ def spectral_norm(matrix: Tensor) -> Tensor:
     return differentiable(matrix, norm)
 
 
-class WeightPenalty:
+class LayerNorms:
+    """The norms of a model's raw weights, with the power vectors that spectral ones need."""
+
+    def __init__(self, model: nn.Module, norm: str, cap: Caps, exclude: Patterns, conv: str):
+        self.norm, self._by_length = norm, conv == "kernel"
+        self.selection = select(model, cap, exclude, conv)
+        self.weights = self.selection.distinct
+        if not (self.selection.included if norm == "max" else self.weights):
+            raise SlopecapError("This model has no weight to limit.")
+        self.gauges = {
+            weight.key: Gauge(weight.operator)
+            for weight in self.weights
+            if norm == "spectral" and isinstance(weight.operator, Matrix | Convolution)
+        }
+
+    def _norm_of(self, weight: Weight, thorough: bool = False) -> Tensor:
+        if self.norm == "frobenius":
+            return _frobenius(weight.raw)
+        gauge = self.gauges.get(weight.key)
+        if gauge is None:
+            return exact_norm(weight.raw, weight.operator, self._by_length).max()
+        matrix = rows_first(weight.raw, gauge.operator)
+        return gauge.settle(matrix) if thorough else gauge.sigma(matrix, proven=False)
+
+
+class WeightPenalty(LayerNorms):
     """Calling it gives the sum over the model's layers of max(norm - above, 0)^2.
 
     `norm` is "spectral" (an estimate, from power vectors kept between calls) or "frobenius",
@@ -49,29 +75,41 @@ class WeightPenalty:
         _check_choice(norm, "spectral", "frobenius")
         if not 0 <= above < math.inf:
             raise SlopecapError(f"`above` must be finite and at least 0; got {above}.")
-        self.norm, self.above = norm, above
-        self._by_length = conv == "kernel"
-        self._weights = [
-            (weight, Gauge(operator) if isinstance(operator, Matrix | Convolution) else None)
-            for weight in select(model, 1.0, exclude, conv).distinct
-            for operator in [weight.operator]
-        ]
-        if not self._weights:
-            raise SlopecapError("This model has no weight to penalise.")
+        super().__init__(model, norm, 1.0, exclude, conv)
+        self.above = above
 
     def __call__(self) -> Tensor:
-        norms = torch.stack([self._norm_of(weight, gauge) for weight, gauge in self._weights])
+        norms = torch.stack([self._norm_of(weight) for weight in self.weights])
         return (norms - self.above).relu().square().sum()
 
-    def _norm_of(self, weight: Weight, gauge: Gauge | None) -> Tensor:
-        if self.norm == "frobenius":
-            return _frobenius(weight.raw)
-        if gauge is None:
-            return exact_norm(weight.raw, weight.operator, self._by_length).max()
-        return gauge.sigma(rows_first(weight.raw, gauge.operator), proven=False)
+
+class Projection(LayerNorms):
+    """`project` for one model, as an object that holds its own power vectors."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        norm: str,
+        cap: Caps,
+        exclude: Patterns = (),
+        conv: str = "true",
+        shrink_only: bool = True,
+    ) -> None:
+        _check_choice(norm, "max", "frobenius", "spectral")
+        super().__init__(model, norm, cap, exclude, conv)
+        self._shrink_only = shrink_only
+
+    @torch.no_grad()
+    def __call__(self) -> None:
+        if self.norm == "max":
+            for parameter, limit in self.selection.included:
+                parameter.clamp_(-limit, limit)
+            return
+        for weight in self.weights:
+            norm = self._norm_of(weight, thorough=True)
+            weight.raw.mul_(capping_scale(norm, weight.cap, self._shrink_only))
 
 
-@torch.no_grad()
 def project(
     model: nn.Module,
     norm: str = "max",
@@ -87,28 +125,11 @@ def project(
     each weight whose norm is above the cap, or scale it either way if `shrink_only` is false.
     The spectral norm is an estimate, from power vectors kept between calls.
     """
-    _check_choice(norm, "max", "frobenius", "spectral")
-    selection = select(model, cap, exclude, conv)
-    if norm == "max":
-        for parameter, limit in selection.included:
-            parameter.clamp_(-limit, limit)
-        return
-    for weight in selection.distinct:
-        size = _frobenius(weight.raw) if norm == "frobenius" else _estimate(weight, conv)
-        weight.raw.mul_(capping_scale(size, weight.cap, shrink_only))
-
-
-def _estimate(weight: Weight, conv: str) -> Tensor:
-    operator: Operator = weight.operator
-    if not isinstance(operator, Matrix | Convolution):
-        return exact_norm(weight.raw, operator, by_length=conv == "kernel")
-    working = rows_first(working_copy(weight.raw), operator)
-    trackers = _trackers.setdefault(weight.layer, {})
-    key = (weight.name, operator, working.shape, working.dtype, working.device)
-    with plain_arithmetic(working.device):
-        if key not in trackers:
-            trackers[key] = Tracker(working, operator)
-        return torch.as_tensor(trackers[key].settle(working).value, dtype=working.dtype)
+    projection = Projection(model, norm, cap, exclude, conv, shrink_only)
+    kept = _kept_gauges.setdefault(model, {})
+    for key, gauge in projection.gauges.items():
+        projection.gauges[key] = kept.setdefault((key, gauge.operator), gauge)
+    projection()
 
 
 def _frobenius(weight: Tensor) -> Tensor:

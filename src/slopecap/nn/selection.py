@@ -72,7 +72,8 @@ def select(model: nn.Module, cap: Caps, exclude: Patterns, conv: str) -> Selecti
     aliases = defaultdict(list)
     for path, layer in model.named_modules(remove_duplicate=False):
         aliases[layer].append(path)
-    selection, problems, used = Selection([], [], []), defaultdict(list), set()
+    selection, problems = Selection([], [], []), defaultdict(list)
+    used: set[str] = set()
     uses: dict[int, dict[str, object]] = defaultdict(dict)
     for layer, paths in aliases.items():
         operators = operators_of(layer)
@@ -147,8 +148,10 @@ def _problem(layer: nn.Module, name: str) -> str | None:
             "or exclude it"
         )
     raw = layer._parameters[name]
+    if raw is None:
+        return None
     if is_lazy(raw):
         return "is lazy and has no weights yet; run one forward pass first"
-    if raw is not None and not (raw.is_floating_point() and raw.numel()):
+    if not (raw.is_floating_point() and raw.numel()):
         return "its weight is empty or not floating-point; exclude it"
     return None

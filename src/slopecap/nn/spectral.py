@@ -84,7 +84,7 @@ class _Rescale(torch.autograd.Function):
     def forward(
         ctx: Any, weight: Tensor, constraint: SpectralConstraint, reading: Reading
     ) -> Tensor:
-        scale = constraint.scale(reading.norm.value)
+        scale = constraint.scale(float(reading.norm.value))
         ctx.kept = weight, weight._version, scale, reading.norm, constraint, weakref.ref(reading)
         return weight * scale
 

@@ -5,13 +5,14 @@ from collections.abc import Iterator, Mapping
 from torch import Tensor, nn
 
 from slopecap.nn.gauge import Gauge
+from slopecap.nn.regularise import LayerNorms
 from slopecap.nn.selection import join
 from slopecap.nn.spectral import SpectralConstraint
 from slopecap.nn.weights import constraints_of
 
 
-def power_state(model: nn.Module) -> dict[str, Tensor]:
-    """With the model's `state_dict`, enough to resume training bit for bit."""
+def power_state(model: nn.Module | LayerNorms) -> dict[str, Tensor]:
+    """Of a model or a `WeightPenalty`. With the `state_dict`, training resumes bit for bit."""
     return {
         f"{key}:{part}": tensor.clone()
         for key, gauge in _gauges(model)
@@ -19,7 +20,7 @@ def power_state(model: nn.Module) -> dict[str, Tensor]:
     }
 
 
-def load_power_state(model: nn.Module, state: Mapping[str, Tensor]) -> None:
+def load_power_state(model: nn.Module | LayerNorms, state: Mapping[str, Tensor]) -> None:
     for key, gauge in _gauges(model):
         start = f"{key}:"
         gauge.load_state_dict(
@@ -27,7 +28,10 @@ def load_power_state(model: nn.Module, state: Mapping[str, Tensor]) -> None:
         )
 
 
-def _gauges(model: nn.Module) -> Iterator[tuple[str, Gauge]]:
+def _gauges(model: nn.Module | LayerNorms) -> Iterator[tuple[str, Gauge]]:
+    if isinstance(model, LayerNorms):
+        yield from model.gauges.items()
+        return
     for path, layer in model.named_modules():
         for name, constraint in constraints_of(layer).items():
             if isinstance(constraint, SpectralConstraint):

@@ -7,7 +7,7 @@ swapped too, as they may read its weight without calling it (attention and tied 
 
 import functools
 import threading
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
@@ -32,13 +32,13 @@ def install(module: nn.Module, constraints: dict[str, Constraint]) -> None:
         return
     constraints = constraints_of(module) | constraints
     remove(module)
-    module.__class__ = _subclass(type(module), tuple(constraints))
+    module.__class__ = _subclass(cast(type, type(module)), tuple(constraints))
     module.__dict__["_constraints"] = constraints
 
 
 def remove(module: nn.Module) -> None:
     if module.__dict__.pop("_constraints", None) is not None:
-        module.__class__ = type(module).plain_class  # type: ignore[assignment]
+        module.__class__ = type(module).plain_class  # type: ignore[attr-defined]
 
 
 @functools.cache
@@ -103,6 +103,6 @@ def _weight_property(name: str) -> property:
     return property(read, write)
 
 
-def blank(base: type[nn.Module], names: tuple[str, ...]) -> nn.Module:
+def blank(base: type, names: tuple[str, ...]) -> nn.Module:
     """Pickles of constrained models name this function."""
     return object.__new__(_subclass(base, names))

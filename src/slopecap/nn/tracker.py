@@ -18,8 +18,12 @@ from slopecap.bounds.norm import (
 )
 from slopecap.nn.power import noise, power_for
 
-# Drift is the weight's movement since its vectors last advanced, as a share of its norm.
-_DRIFT_BUDGET = 0.04
+# Drift is the weight's movement since its vectors last advanced, as a share of its norm. They
+# advance once it passes a budget, which adapts so that they are then this far from the truth:
+_TOLERATED_ERROR = 0.018
+_SMALLEST_BUDGET, _LARGEST_BUDGET = 0.025, 0.15
+# Training pushes down the direction that is being followed, while others rise unseen.
+_TOLERATED_FALL = 0.012
 _ROUNDS_PER_ROOT_DRIFT = 40
 _MOST_ROUNDS = 16
 _MOST_CHANGES_UNATTENDED = 16
@@ -58,6 +62,7 @@ class Tracker:
         self._anchor = self._latest = self._probe[:0]  # fingerprints: last advance, last look
         self._anchor_value = 0.0
         self._changes = 0
+        self._budget = _SMALLEST_BUDGET
 
     def fingerprint(self, weight: Tensor) -> Tensor:
         """Shows a change in one read. Version counters miss `.data` and fused optimisers."""
@@ -74,16 +79,22 @@ class Tracker:
         self._latest = fingerprint
         # With a random probe of unit variance, this distance estimates the Frobenius one.
         moved = torch.dist(fingerprint, self._anchor).item() * self._gain
-        budget = _DRIFT_BUDGET * self._anchor_value
-        if moved <= budget and self._changes < _MOST_CHANGES_UNATTENDED:
-            value = bilinear(as_matrix(weight), self._terms).item()
-            moved = max(moved, 3 * abs(value - self._anchor_value))
-            if moved <= budget:
-                return Norm(value, self._terms)
-        if not moved < _DRIFT_OF_A_NEW_WEIGHT * self._anchor_value:
+        before, value = self._anchor_value, bilinear(as_matrix(weight), self._terms).item()
+        if (
+            moved <= self._budget * before
+            and value >= (1 - _TOLERATED_FALL) * before
+            and self._changes < _MOST_CHANGES_UNATTENDED
+        ):
+            return Norm(value, self._terms)
+        moved = max(moved, 2 * abs(value - before))
+        if not moved < _DRIFT_OF_A_NEW_WEIGHT * before:
             return self.converge(weight, fingerprint)
-        rounds = _ROUNDS_PER_ROOT_DRIFT * math.sqrt(moved / self._anchor_value)
-        return self._advance(weight, fingerprint, (min(math.ceil(rounds + 1e-9), _MOST_ROUNDS),))
+        rounds = math.ceil(_ROUNDS_PER_ROOT_DRIFT * math.sqrt(moved / before))
+        norm = self._advance(weight, fingerprint, (min(max(rounds, 1), _MOST_ROUNDS),))
+        error = max(1 - value / (self._anchor_value or before), 1e-9)
+        affordable = moved / before * _TOLERATED_ERROR / error
+        self._budget = max(_SMALLEST_BUDGET, min(affordable, 1.25 * self._budget, _LARGEST_BUDGET))
+        return norm
 
     def settle(self, weight: Tensor) -> Norm:
         """A thorough estimate, for a caller that writes the result into the weight."""
@@ -92,7 +103,7 @@ class Tracker:
         return self._advance(weight, fingerprint, (_MOST_ROUNDS,))
 
     def converge(self, weight: Tensor, fingerprint: Tensor) -> Norm:
-        self._vectors = self._power.start()
+        self._vectors, self._budget = self._power.start(), _SMALLEST_BUDGET
         return self._advance(weight, fingerprint, _ROUNDS_FROM_SCRATCH)
 
     def _advance(self, weight: Tensor, fingerprint: Tensor, schedule: tuple[int, ...]) -> Norm:
@@ -129,7 +140,9 @@ class Tracker:
             "lefts": torch.stack(lefts),
             "rights": torch.stack(rights),
             "fingerprints": torch.stack([self._anchor, self._latest]),
-            "numbers": torch.tensor([self._anchor_value, self._changes], dtype=torch.float64),
+            "numbers": torch.tensor(
+                [self._anchor_value, self._budget, self._changes], dtype=torch.float64
+            ),
         }
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
@@ -147,4 +160,5 @@ class Tracker:
         )
         self._terms = tuple(zip(lefts, rights, strict=True))
         self._anchor, self._latest = prints
-        self._anchor_value, self._changes = state["numbers"][0].item(), int(state["numbers"][1])
+        self._anchor_value, self._budget, changes = state["numbers"].tolist()
+        self._changes = int(changes)

@@ -1,0 +1,3 @@
+from slopecap.cli import main
+
+main()

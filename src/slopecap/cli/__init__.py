@@ -1,0 +1,45 @@
+"""The command line: argument parsing and terminal output. Commands import torch when they run."""
+
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+
+from cyclopts import App, CycloptsError, Parameter
+
+from slopecap.cli.evaluate import evaluate
+from slopecap.cli.measure import measure
+from slopecap.cli.sample import sample
+from slopecap.cli.train import train
+from slopecap.errors import SlopecapError, printable
+
+app = App(
+    name="slopecap",
+    help="Measure and limit a neural network's Lipschitz constant, and train GANs on that footing.",
+    help_format="plaintext",
+    default_parameter=Parameter(negative=()),
+    suppress_keyboard_interrupt=False,
+)
+app.command(train)
+app.command(sample)
+app.command(evaluate)
+app.command(measure)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
+        try:
+            app(arguments, print_error=False, exit_on_error=False)
+        except CycloptsError as error:
+            _complain("error", error)
+            sys.exit(2)
+        except (SlopecapError, OSError) as error:
+            _complain("error", error)
+            sys.exit(1)
+        except KeyboardInterrupt:
+            sys.exit(128 + signal.SIGINT)
+
+
+def _complain(kind: str, message: object) -> None:
+    print(f"{kind}:", "\n".join(map(printable, str(message).split("\n"))), file=sys.stderr)

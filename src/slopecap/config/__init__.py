@@ -1,0 +1,1 @@
+"""Settings and recipes as data. Nothing here imports torch, so that help is instant."""

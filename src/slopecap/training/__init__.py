@@ -1,0 +1,1 @@
+"""The training loop, its tasks, and the run folder that it keeps."""

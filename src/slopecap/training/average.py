@@ -1,0 +1,51 @@
+"""The generator that a run hands out: a running average of the one in training."""
+
+import copy
+import math
+
+import torch
+from torch import Tensor, nn
+
+from slopecap.networks.gan import Generator
+from slopecap.training.batches import stream
+from slopecap.training.sampling import labels_in_turn
+
+_CALIBRATION_BATCHES = 8
+_PIXELS_IN_A_BATCH = 2**16
+
+
+class Average:
+    def __init__(self, trained: Generator, share: float) -> None:
+        """It spans about `share` of the steps so far, which suits a run of any length."""
+        self._generator = copy.deepcopy(trained).eval().requires_grad_(False)
+        self._means: list[Tensor] = list(self._generator.parameters())
+        self._latest: list[Tensor] = list(trained.parameters())
+        self._share, self._calibrated = share, False
+
+    @torch.no_grad()
+    def update(self, step: int) -> None:
+        torch._foreach_lerp_(self._means, self._latest, 1 / max(1, self._share * step))
+        self._calibrated = False
+
+    def generator(self) -> Generator:
+        """With BatchNorm statistics of its own: the trained weights' ones do not fit the mean."""
+        if not self._calibrated:
+            _calibrate(self._generator)
+            self._calibrated = True
+        return self._generator
+
+
+def _calibrate(generator: Generator) -> None:
+    for layer in generator.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.reset_running_stats()
+            layer.momentum = None
+    size = min(max(8, _PIXELS_IN_A_BATCH // math.prod(generator.image_shape[1:])), 64)
+    shape = _CALIBRATION_BATCHES, size, generator.latent_size
+    device = next(generator.parameters()).device
+    latents = torch.from_numpy(stream(0).standard_normal(shape, dtype="float32")).to(device)
+    indices = torch.arange(_CALIBRATION_BATCHES * size, device=device).view(-1, size)
+    generator.train()
+    for z, batch in zip(latents, indices, strict=True):
+        generator(z, labels_in_turn(generator, batch, None))
+    generator.eval()
