@@ -21,6 +21,8 @@ from slopecap import Convolution
 from slopecap.bounds import sized
 from slopecap.bounds.graph import Conv
 
+GRAM_ITERATIONS = 6
+
 
 def convolutions():
     """Name, weight, stride and input side."""
@@ -63,12 +65,10 @@ def by_svd(dtype):
 def by_gram(weight, stride, side):
     from orthogonium.layers.conv.singular_values.delattre24 import compute_delattre2023
 
-    # Six iterations are the fewest that come within 1% of the SVD on every layer.
     kernel, points = folded(weight.clone(), stride, side)
     return float(compute_delattre2023(kernel, n=points, n_iter=GRAM_ITERATIONS))
 
 
-GRAM_ITERATIONS = 6
 METHODS = {
     "slopecap": ours,
     "svd32": by_svd(torch.float32),

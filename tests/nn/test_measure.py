@@ -247,6 +247,13 @@ def test_the_running_bound_ends_at_the_upper_bound():
     assert running == pytest.approx([2, 6, 3])
 
 
+def test_a_layer_that_is_partly_merged_away_has_no_running_bound():
+    norm = nn.LayerNorm(2, eps=1)
+    nn.init.constant_(norm.weight, 10)
+    layers = quick(nn.Sequential(norm, linear([[1.0, 0]])), torch.randn(1, 2)).layers
+    assert [layer.log10_running for layer in layers.values()] == [None, pytest.approx(1)]
+
+
 class TwoInputs(nn.Module):
     def forward(self, x, y, gain=1.0):
         return {"sum": gain * x + 3 * y, "both": (x, None)}

@@ -130,6 +130,7 @@ class Origin:
     module: str = ""
     operator: str = ""
     reads: frozenset[str] = frozenset()
+    last: bool = False  # its result is the module's; `merge.merged` sets this
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -15,6 +15,7 @@ from slopecap.bounds.graph import (
     Conv,
     Dense,
     Mix,
+    Origin,
     Reshape,
     Scale,
     Select,
@@ -36,11 +37,13 @@ _WIDEST_CHAIN = 2048
 
 def merged(output: Step) -> Step:
     """A graph of the same function, whose bound is no higher but for rounding."""
+    ends = set({step.origin.module: step for step in ancestry(output)}.values())
     for rewrite in (_merge, _chain):
         new: dict[Step, Step] = {}
         for step in ancestry(output):
             inputs = tuple(new[source] for source in step.inputs)
-            new[step] = rewrite(dataclasses.replace(step, inputs=inputs))
+            origin = dataclasses.replace(step.origin, last=True) if step in ends else step.origin
+            new[step] = rewrite(dataclasses.replace(step, inputs=inputs, origin=origin))
         output = new[output]
     return output
 
@@ -210,7 +213,7 @@ def _into_rows(first: Step, second: Step) -> Step | None:
     weight = torch.stack([adjoint(row.reshape(before.shape)).flatten() for row in rows])
     rounding = (terms + before.size + 8) * ROUNDING * reach
     dense = Dense(weight, error * (reach + doubt) + float(rows.norm()) * (rounding + doubt))
-    flat = reshape(before.source, (1, x.numel()), second.origin)
+    flat = reshape(before.source, (1, x.numel()), Origin())
     result = _merge(Step(dense, (flat,), (1, second.size), second.origin))
     return reshape(result, second.shape, second.origin)
 
@@ -238,7 +241,7 @@ def _merge_sum(step: Step) -> Step | None:
             parts.append(low * torch.eye(*parts[0].shape, dtype=torch.float64))
             doubt += len(parts) * ROUNDING * sum(float(part.norm()) for part in parts)
             total = Dense(torch.stack(parts).sum(0), doubt + sum(op.error for op in dense))
-            return Step(total, (source,), step.shape, terms[-1].origin)
+            return Step(total, (source,), step.shape, step.origin)
     return None
 
 

@@ -41,7 +41,7 @@ class Proof:
         self.output, self._effort, self._gain = output, effort, gain
         self.bounds: dict[Step, Decimal] = {}
         self.blockers: list[Blocker] = []
-        self.running: dict[str, Decimal] = {}  # at the last step of each module
+        self.running: dict[str, Decimal] = {}  # at each module's result, unless merged away
         self.gains: dict[str, float] = {}  # of each module, with what was merged into it
         self._gate: dict[Step, Step] = {}  # the last step that every path to this one passes
         # Of each chain: the bound at its last layer's input, and the ellipsoid at its output.
@@ -58,11 +58,15 @@ class Proof:
                 self.bounds[step] = INFINITE
                 blocker = Blocker(step.origin.module, step.origin.operator, str(reason))
                 self.blockers += [blocker] * (blocker not in self.blockers)
-            self.running[step.origin.module] = self.bounds[step]
+            self._record(step, self.bounds[step])
 
     @property
     def upper(self) -> Decimal:
         return self.bounds[self.output]
+
+    def _record(self, step: Step, bound: Decimal) -> None:
+        if step.origin.last:
+            self.running[step.origin.module] = bound
 
     def _tick(self, part: float) -> None:
         self._progress("proving the whole model's bound", self._share(part))
@@ -99,7 +103,7 @@ class Proof:
             bound = self._through(layer, entering)
             if depth < len(found):
                 bound = min(bound, start * found[depth].radius())
-            self.running[layer.origin.module] = bound
+            self._record(layer, bound)
         self._endings[step] = entering, found[-1] if len(found) == len(chain.layers) else None
         return bound
 
