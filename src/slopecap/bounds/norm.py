@@ -1,6 +1,7 @@
 """A weight's norm together with its derivative, and the views of a weight that both need."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor
 
 from slopecap.maths.operators import Convolution, Matrix
 from slopecap.maths.spectrum import folded_taps
+
+_WORTH_TWO_THREADS = 2**18  # entries
 
 Spectral: TypeAlias = Matrix | Convolution
 
@@ -36,10 +39,18 @@ def as_matrix(weight: Tensor) -> Tensor:
     return weight if weight.dim() == 2 else weight.reshape(weight.shape[0], -1)
 
 
+def multiplier(matrix: Tensor) -> Callable[[Tensor], Tensor]:
+    """`matrix.mv`, in two halves if it is large: MKL gives one such product a single thread."""
+    if matrix.numel() < _WORTH_TWO_THREADS or not matrix.is_cpu or len(matrix) % 2:
+        return matrix.mv
+    halves = matrix.unflatten(0, (2, -1)).mT
+    return lambda vector: vector.expand(2, 1, -1).bmm(halves).view(-1)
+
+
 def bilinear(matrix: Tensor, terms: Terms) -> Tensor:
     total = None
     for left, right in terms:
-        term = left.dot(matrix.mv(right))
+        term = left.dot(matrix.mv(right) if matrix.requires_grad else multiplier(matrix)(right))
         total = term if total is None else total + term
     assert total is not None
     return total

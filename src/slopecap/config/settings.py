@@ -68,12 +68,12 @@ class Recipe:
     reuse_fakes: bool = True
     batch: int = 64
     optimiser: Literal["shampoo", "adam"] = "shampoo"
-    generator_rate: float = 4e-3
-    critic_rate: float = 3e-3
+    generator_rate: float = 6e-3
+    critic_rate: float = 4e-3
     decay_after: int = 500
     beta1: float = 0.0
     beta2: float = 0.99
-    average: float = 0.1
+    average: float = 0.05
     constraint: Literal["normalise", "project", "clip", "penalise", "none"] = "normalise"
     norm: Literal["true", "kernel", "frobenius", "max"] = "kernel"
     cap: float = 1.0

@@ -55,7 +55,9 @@ class Generator(nn.Module):
             z = torch.cat([z, self.embedding(labels)], 1)
         elif labels is not None:
             raise SlopecapError("This generator takes no labels: it was trained unconditionally.")
-        images = self.body(z).tanh()
+        # In bf16 tanh reaches 1 early, and its gradient is then exactly zero.
+        images = self.body(z)
+        images = images.to(torch.promote_types(images.dtype, torch.float32)).tanh()
         return images if self.training else images.contiguous()
 
 

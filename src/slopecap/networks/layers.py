@@ -9,6 +9,8 @@ from torch.nn import functional
 
 
 def channels_last(x: Tensor) -> Tensor:
+    if x.shape[1] == 1:  # both layouts at once, so only its strides can tell convolutions which
+        return x.reshape(len(x), *x.shape[2:], 1).permute(0, 3, 1, 2)
     return x.contiguous(memory_format=torch.channels_last)
 
 

@@ -12,6 +12,7 @@ from slopecap.bounds.norm import (
     Spectral,
     Terms,
     as_matrix,
+    multiplier,
     needs_frequencies,
     taps_outermost,
     wave_terms,
@@ -42,8 +43,8 @@ class MatrixPower:
         self, weight: Tensor, vectors: list[Tensor], rounds: int
     ) -> tuple[list[Tensor], Terms]:
         matrix = as_matrix(weight)
-        adjoint = matrix.T.mv
-        left = power_iteration(TORCH, matrix.mv, adjoint, vectors[0] + self._nudge, rounds)
+        apply, adjoint = multiplier(matrix), multiplier(matrix.T)
+        left = power_iteration(TORCH, apply, adjoint, vectors[0] + self._nudge, rounds)
         return [left], ((left, unit(TORCH, adjoint(left))),)
 
 

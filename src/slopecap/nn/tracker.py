@@ -13,6 +13,7 @@ from slopecap.bounds.norm import (
     Terms,
     as_matrix,
     bilinear,
+    multiplier,
     padding_gain,
     scaled,
 )
@@ -66,7 +67,7 @@ class Tracker:
 
     def fingerprint(self, weight: Tensor) -> Tensor:
         """Shows a change in one read. Version counters miss `.data` and fused optimisers."""
-        return as_matrix(weight).mv(self._probe)
+        return multiplier(as_matrix(weight))(self._probe)
 
     def estimate(self, weight: Tensor, fingerprint: Tensor) -> Norm:
         """Asking twice about the same weight gives the same answer, as checkpointing needs."""

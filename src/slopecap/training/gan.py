@@ -101,7 +101,8 @@ class GanTask:
 
     def _generator_backward(self, piece: Piece, fake: Tensor | None) -> Tensor:
         def score(images: Tensor) -> Tensor:
-            return self.critic(augment(images, self._augmentations, piece.draws), piece.labels)
+            images = augment(images.to(self._dtype), self._augmentations, piece.draws)
+            return self.critic(images, piece.labels)
 
         with self._autocast():
             fake = self.generator(piece.latents, piece.labels) if fake is None else fake

@@ -19,7 +19,7 @@ _SCALES = {
     "cuda": (64, 64, 50_000, 5_000),
 }
 _FEWEST_STEPS = 2_000
-_AUGMENT_BELOW_IMAGES = 5_000
+_AUGMENT_BELOW_IMAGES = 2_000  # it helped on 1,000 photos, and harmed on 4,000 of Fashion-MNIST
 
 
 def default_side(device: torch.device) -> int:

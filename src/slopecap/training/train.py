@@ -26,6 +26,8 @@ from slopecap.training.sampling import open_checkpoint
 def train(data_path: Path | None, out: Path, given: resolve.Given, display: Display) -> Outcome:
     """`given` holds the settings that the user chose. Nothing is written until all are checked."""
     folder = RunFolder(out)
+    if data_path and data_path.expanduser().resolve() == folder.path.resolve():
+        raise SlopecapError("--out is DATA itself. Give the run a folder of its own.")
     with join_ranks(choose_device(given.get("device", "auto"))) as ranks:
         found = folder.contents() if ranks.leads else None
         earlier = _share(folder.latest(display.say) if ranks.leads else None, ranks)
