@@ -207,6 +207,7 @@ def test_unknown_weights_get_one_warning_until_registered():
         (lambda net: parametrizations.weight_norm(net.body), "body: already parametrized"),
         (lambda net: net.add_module("body", nn.LazyLinear(8)), "body: .* one forward pass"),
         (lambda net: net.add_module("body", nn.Embedding(2, 2, sparse=True)), "body: .*sparse"),
+        (lambda net: setattr(net.body, "forward", net.body.forward), "body: its forward"),
         (lambda net: sc.constrain(net.body), "body: already constrained"),
     ],
 )

@@ -280,3 +280,28 @@ def test_compile_without_recompiling(backend):
     if backend == "aot_eager":
         with torch.no_grad(), warnings.catch_warnings(action="ignore"):
             assert_close(compiled.eval()(X), sc.bake(model)(X))
+
+
+class Functional(nn.Module):
+    def __init__(self, reentrant=None):
+        super().__init__()
+        self.dense, self.reentrant = nn.Linear(6, 40), reentrant
+
+    def block(self, x):
+        return (x @ self.dense.weight.T + self.dense(x)).sin()
+
+    def forward(self, x):
+        if self.reentrant is None:
+            return self.block(x)
+        return checkpoint(self.block, x, use_reentrant=self.reentrant)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.parametrize("frozen", [True, False])
+def test_checkpointed_method_that_reads_a_weight(reentrant, frozen):
+    model, slopes = sc.constrain(Functional(), 3.0).requires_grad_(not frozen), []
+    for model.reentrant in (None, reentrant):
+        x = X[0, 0].clone().requires_grad_()
+        model(x).sum().backward()
+        slopes.append(x.grad)
+    assert_close(*slopes)

@@ -111,8 +111,6 @@ def _from_run(
     from slopecap.training import sampling
 
     generator = sampling.load(run, terminal.say).to(device)
-    if not hasattr(generator, "latent_size"):
-        raise SlopecapError(f"{printable(run)} is a classifier. Name a generator's run.")
     channels, *size = generator.image_shape
     real = _load(data, size, channels, terminal)
     total = count or min(len(real), _USUAL_COUNT)

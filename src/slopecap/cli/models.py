@@ -13,8 +13,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from slopecap.errors import SlopecapError, printable
-from slopecap.nn.measuring.subject import first_line
+from slopecap.errors import SlopecapError, first_line, printable
 from slopecap.nn.selection import listing
 
 Shape = tuple[int, ...]
@@ -54,9 +53,7 @@ def _noise(shape: Shape, vocabulary: int | None = None) -> Tensor:
 def _from_run(path: Path, shape: Shape | None) -> tuple[nn.Module, Any]:
     from slopecap.training.sampling import load
 
-    model: Any = load(path)
-    if not hasattr(model, "latent_size"):  # a classifier, of pixels in [0, 1]
-        return model, _noise(shape or (_RUN_SAMPLES, *model.image_shape)).sigmoid()
+    model = load(path)
     example = {"z": _noise(shape or (_RUN_SAMPLES, model.latent_size))}
     if model.classes:
         example["labels"] = torch.zeros(len(example["z"]), dtype=torch.long)
@@ -130,7 +127,7 @@ def _from_hub(name: str, shape: Shape | None) -> tuple[nn.Module, Any]:
     except ImportError:
         raise SlopecapError(
             f"{printable(name)} is not a run folder or module:factory. For Hugging Face models, "
-            "run: pip install 'slopecap[hub]'"
+            "run this in the checkout: pip install '.[hub]'"
         ) from None
     try:
         # Neither a repository's own code nor its pickles are run.

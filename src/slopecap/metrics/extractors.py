@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from slopecap.errors import SlopecapError, printable
-from slopecap.nn.measuring.subject import first_line
+from slopecap.errors import SlopecapError, first_line, printable
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from slopecap.errors import SlopecapError, printable
+from slopecap.errors import SlopecapError, first_line, printable
 from slopecap.metrics.extractors import Extractor, fitted
-from slopecap.nn.measuring.subject import first_line
 
 _INCEPTION_FEATURES = 2048
 _PAYLOAD = r"(weight|tensor)_\d+"

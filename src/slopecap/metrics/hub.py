@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from slopecap.errors import SlopecapError, printable
+from slopecap.errors import SlopecapError, first_line, printable
 from slopecap.metrics.extractors import Extractor, fitted
-from slopecap.nn.measuring.subject import first_line
 
 
 def from_hub(name: str, device: torch.device, bf16: bool) -> Extractor:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from slopecap.bounds.ops import TORCH
 from slopecap.errors import SlopecapError
 from slopecap.maths.cascade import cascade_scores
+from slopecap.nn.precision import without_autocast
 
 
 class CascadeHead(nn.Module):
@@ -41,7 +42,7 @@ class CascadeHead(nn.Module):
             raise SlopecapError("This CascadeHead takes no labels; build it with classes=N.")
         result = features.dtype
         working = torch.promote_types(directions.dtype, torch.float32)
-        with torch.autocast(features.device.type, enabled=False):
+        with without_autocast(features.device):
             features, directions = features.to(working), directions.to(working)
             if per_class is None:
                 rows = features.reshape(-1, features.shape[-1])

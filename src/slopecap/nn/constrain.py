@@ -1,10 +1,9 @@
 """Putting a model under a cap, and taking it out again."""
 
-import copy
 import math
 import warnings
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,13 +11,12 @@ from torch import Tensor, nn
 from slopecap.errors import SlopecapError
 from slopecap.maths.operators import Convolution, Diagonal, Matrix
 from slopecap.nn import subclass
+from slopecap.nn.copying import Model, duplicate
 from slopecap.nn.measuring.total import GainConstraint, factor_for_total
 from slopecap.nn.proving import ProofLog
 from slopecap.nn.selection import Caps, Patterns, Weight, listing, select
 from slopecap.nn.spectral import SpectralConstraint
-from slopecap.nn.weights import Constraint, ExactConstraint, constraints_of
-
-Model = TypeVar("Model", bound=nn.Module)
+from slopecap.nn.weights import Constraint, ExactConstraint, constraints_of, raw_weight
 
 
 def constrain(
@@ -124,6 +122,9 @@ def _refuse_unsuitable(weights: list[Weight]) -> None:
         "its norm's gradient is dense; build it with sparse=False, or exclude it": lambda weight: (
             getattr(weight.layer, "sparse", False) is True
         ),
+        "its forward was replaced, as by a device map; constrain before that": lambda weight: (
+            "forward" in vars(weight.layer)
+        ),
     }
     problems = [
         f"{listing(paths)}: {reason}."
@@ -149,8 +150,8 @@ def bake(model: Model) -> Model:
     with torch.no_grad():
         for module in model.modules():
             for name, constraint in constraints_of(module).items():
-                raw = getattr(module, name)
+                raw = raw_weight(module, name)
                 if id(raw) not in baked:
                     weight = constraint.weight(module, name, proven=True)
                     baked[id(raw)] = nn.Parameter(raw.clone().copy_(weight), raw.requires_grad)
-    return unconstrain(copy.deepcopy(model, memo=dict(baked)))
+    return unconstrain(duplicate(model, baked))

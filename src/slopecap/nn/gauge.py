@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from slopecap.bounds.norm import Norm, Spectral, as_matrix, bilinear, needs_frequencies
-from slopecap.nn.tracker import Tracker, plain_arithmetic, working_copy
+from slopecap.nn.precision import plain_arithmetic, without_autocast, working_copy
+from slopecap.nn.tracker import Tracker
 
 _gauges: weakref.WeakValueDictionary[int, "Gauge"] = weakref.WeakValueDictionary()
 _handles = itertools.count()
@@ -100,7 +101,7 @@ class Gauge:
 
 
 def differentiable(weight: Tensor, norm: Norm) -> Tensor:
-    with torch.autocast("cpu" if weight.is_meta else weight.device.type, enabled=False):
+    with without_autocast(weight.device):
         along = bilinear(as_matrix(weight.to(norm.terms[0][0].dtype)), norm.terms)
     return (along - along.detach()) + norm.value
 

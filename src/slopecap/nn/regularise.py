@@ -12,8 +12,8 @@ from slopecap.bounds.norm import rows_first
 from slopecap.errors import SlopecapError
 from slopecap.maths.operators import Convolution, Matrix
 from slopecap.nn.gauge import Gauge, differentiable
+from slopecap.nn.precision import plain_arithmetic, working_copy
 from slopecap.nn.selection import Caps, Patterns, Weight, select
-from slopecap.nn.tracker import plain_arithmetic, working_copy
 from slopecap.nn.weights import capping_scale, exact_norm
 
 _kept_gauges: MutableMapping[nn.Module, dict[object, Gauge]] = weakref.WeakKeyDictionary()

@@ -9,6 +9,7 @@ import functools
 import threading
 from typing import Any, cast
 
+import torch
 from torch import Tensor, nn
 
 from slopecap.nn.migration import accept_foreign_keys
@@ -20,7 +21,7 @@ _NEVER_READ_WEIGHTS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 
 class _Scope(threading.local):
-    in_forward = False
+    normalised: bool | None = None  # None outside any forward pass
 
 
 _SCOPE = _Scope()
@@ -52,14 +53,14 @@ def _subclass(base: type[nn.Module], names: tuple[str, ...]) -> type[nn.Module]:
             scale = self.__dict__["_constraints"]["weight"].input_scale(self, args[0])
             if scale is not None:
                 args, normalised = (args[0] * scale,), False
-        before = _SCOPE.in_forward
+        before = _SCOPE.normalised
         if before == normalised:
             return base.forward(self, *args, **kwargs)
-        _SCOPE.in_forward = normalised
+        _SCOPE.normalised = normalised
         try:
             return base.forward(self, *args, **kwargs)
         finally:
-            _SCOPE.in_forward = before
+            _SCOPE.normalised = before
 
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         return blank, (base, names), self.__getstate__()
@@ -90,9 +91,17 @@ def _stock(base: type[nn.Module]) -> bool:
     return base.__module__.startswith("torch.nn.modules.")
 
 
+def _is_recomputing() -> bool:
+    """Activation checkpointing repeats part of a forward pass from inside the backward pass."""
+    if torch.compiler.is_compiling():
+        return False
+    return torch.is_grad_enabled() and torch._C._current_graph_task_id() != -1
+
+
 def _weight_property(name: str) -> property:
     def read(layer: nn.Module) -> Tensor:
-        if _SCOPE.in_forward:
+        normalised = _SCOPE.normalised
+        if normalised or (normalised is None and _is_recomputing()):
             return layer.__dict__["_constraints"][name].weight(layer, name)
         return raw_weight(layer, name)
 

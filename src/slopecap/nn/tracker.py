@@ -1,8 +1,6 @@
 """Follows a changing weight's norm, with effort in proportion to how far the weight has moved."""
 
-import contextlib
 import math
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -34,18 +32,6 @@ _ROUNDS_WITHOUT_LOOKING = 8
 
 # Where a number can be read without waiting for a queue of kernels.
 READABLE_DEVICES = ("cpu",)
-
-
-@contextlib.contextmanager
-def plain_arithmetic(device: torch.device) -> Iterator[None]:
-    """Full precision, and tensors that may be kept for a later backward pass."""
-    with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
-        yield
-
-
-def working_copy(weight: Tensor) -> Tensor:
-    """Detached, and at least float32."""
-    return weight.detach() if weight.element_size() >= 4 else weight.detach().float()
 
 
 class Tracker:

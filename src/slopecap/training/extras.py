@@ -38,15 +38,15 @@ class Evaluation:
             return {}
         scores = self._evaluator(draw(self._task.average, self._count, seed=0))
         record = scores.record()
-        if scores.frechet < self._best_so_far(scores.extractor_digest):
+        if scores.frechet < self._best_so_far(record):
             self._recorder.checkpoint(at, scores=record).write(self._recorder.folder.best)
         return record
 
-    def _best_so_far(self, extractor_digest: str) -> float:
+    def _best_so_far(self, record: dict[str, Any]) -> float:
         """Read from the file, which may be ahead of the metrics after a kill."""
         with contextlib.suppress(FileNotFoundError, Damaged):
             best = Checkpoint.from_bytes(self._recorder.folder.best.read_bytes()).scores
-            if best.get("extractor_digest") == extractor_digest:
+            if all(best.get(key) == record[key] for key in ("extractor_digest", "arithmetic")):
                 return best["frechet"]
         return math.inf
 

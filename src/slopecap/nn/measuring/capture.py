@@ -15,10 +15,11 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from slopecap.bounds.graph import Blocked, Gain, Input, Origin, Step, Unbounded, ancestry
+from slopecap.errors import first_line
 from slopecap.nn.measuring.call import TRANSLATIONS, Call, named_arguments, operator_name, steps_in
 from slopecap.nn.measuring.custom import MARK, REGISTERED, RULES, Marks, Rule, translate_registered
 from slopecap.nn.measuring.linear import SHAPE_ALONE
-from slopecap.nn.measuring.subject import Subject, first_line
+from slopecap.nn.measuring.subject import Subject
 
 _CAPTURE = Origin("", "torch.export")
 

@@ -1,7 +1,6 @@
 """A user's model and example, as a function from one float tensor to one vector."""
 
 import contextlib
-import copy
 import random
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -13,8 +12,9 @@ from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from slopecap.errors import SlopecapError, printable
+from slopecap.errors import SlopecapError, first_line, printable
 from slopecap.nn import subclass
+from slopecap.nn.copying import duplicate
 from slopecap.nn.weights import constraints_of, effective_weight
 
 Pick = Callable[[Any], Any]
@@ -40,10 +40,6 @@ def undisturbed() -> Iterator[None]:
             np.random.set_state(states[1])
 
 
-def first_line(error: BaseException) -> str:
-    return printable(f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}")
-
-
 def unwrap(model: nn.Module) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise TypeError(f"Expected a torch.nn.Module, not {type(model).__name__}.")
@@ -51,19 +47,6 @@ def unwrap(model: nn.Module) -> nn.Module:
         return unwrap(model.module)
     compiled = model._modules.get("_orig_mod")
     return model if compiled is None else unwrap(compiled)
-
-
-def duplicate(model: nn.Module, replacements: dict[int, Any] | None = None) -> nn.Module:
-    """`deepcopy` refuses the computed weights that torch's older `weight_norm` leaves behind."""
-    memo = dict(replacements or {})
-    for module in model.modules():
-        for value in vars(module).values():
-            if isinstance(value, Tensor) and not value.is_leaf:
-                memo[id(value)] = value.detach().clone()
-    try:
-        return copy.deepcopy(model, memo)
-    except (TypeError, RuntimeError) as error:
-        raise SlopecapError(f"The model has to be copied, but gave {first_line(error)}") from error
 
 
 def snapshot(model: nn.Module) -> nn.Module:

@@ -19,9 +19,10 @@ from slopecap.bounds.rules import gain
 from slopecap.errors import SlopecapError
 from slopecap.maths.operators import Diagonal, Rows
 from slopecap.nn.cascade import CascadeHead
+from slopecap.nn.copying import duplicate
 from slopecap.nn.measuring.capture import capture
 from slopecap.nn.measuring.custom import REGISTERED, Rule
-from slopecap.nn.measuring.subject import Subject, duplicate, undisturbed, unwrap
+from slopecap.nn.measuring.subject import Subject, undisturbed, unwrap
 from slopecap.nn.measuring.table import NORMS, statistics_gain
 from slopecap.nn.selection import Weight, listing
 from slopecap.nn.weights import ExactConstraint, raw_weight
