@@ -24,6 +24,7 @@ from slopecap.maths.spectrum import Spectrum, folded_taps, half_grid, tap_mixing
 
 # Added to the vectors before each use, so that none stays at zero or blind to a direction.
 _NUDGE = 1e-3
+_FEWEST_CELLS = 4
 
 
 def noise(shape: tuple[int, ...], like: Tensor) -> Tensor:
@@ -129,7 +130,7 @@ def _mixing_table(
     """`tap_mixing` at each offset in each cell, centre first: (cells, offsets, ...)."""
     sides = folded_taps(taps, phases)
     # With fewer cells, training grows a second peak in one, which its vector does not follow.
-    cells = tuple(max(4, 3 * (side - 1)) if side > 1 else 1 for side in sides)
+    cells = tuple(max(_FEWEST_CELLS, 3 * (side - 1)) if side > 1 else 1 for side in sides)
     steps = np.fft.fftfreq(offsets_an_axis)
     offsets = list(itertools.product(*(steps if side > 1 else [0] for side in sides)))
     frequencies = half_grid(cells)[:, None] + 2 * np.pi * np.array(offsets) / cells

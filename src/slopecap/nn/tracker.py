@@ -15,20 +15,24 @@ from slopecap.bounds.norm import (
     padding_gain,
     scaled,
 )
+from slopecap.maths.operators import Convolution
+from slopecap.maths.spectrum import folded_taps
 from slopecap.nn.power import noise, power_for
 
 # Drift is the weight's movement since its vectors last advanced, as a share of its norm. They
 # advance once it passes a budget, which adapts so that they are then this far from the truth:
 _TOLERATED_ERROR = 0.018
-_SMALLEST_BUDGET, _LARGEST_BUDGET = 0.025, 0.15
+_SMALLEST_BUDGET, _LARGEST_BUDGET = 0.025, 0.07
 # Training pushes down the direction that is being followed, while others rise unseen.
 _TOLERATED_FALL = 0.012
-_ROUNDS_PER_ROOT_DRIFT = 40
+_ROUNDS_PER_ROOT_DRIFT = 46
 _MOST_ROUNDS = 16
 _MOST_CHANGES_UNATTENDED = 16
 _DRIFT_OF_A_NEW_WEIGHT = 1.0
 _ROUNDS_FROM_SCRATCH = (4, 8, 12, 24)
 _ROUNDS_WITHOUT_LOOKING = 8
+# A small kernel moves along so few directions that one probe can miss most of its drift.
+_LARGEST_KEPT_WHOLE = 8192
 
 # Where a number can be read without waiting for a queue of kernels.
 READABLE_DEVICES = ("cpu",)
@@ -40,6 +44,11 @@ class Tracker:
     def __init__(self, weight: Tensor, operator: Spectral) -> None:
         self._power = power_for(weight, operator)
         self._gain = padding_gain(operator, weight.shape)
+        # A change of Frobenius length 1 can move the norm by this much.
+        self._reach = self._gain
+        if isinstance(operator, Convolution):
+            self._reach *= math.prod(folded_taps(tuple(weight.shape[2:]), operator.phases)) ** 0.5
+        self._is_own_fingerprint = self._reach > 1 and weight.numel() <= _LARGEST_KEPT_WHOLE
         # No entry is near zero, so a write to any one element shows.
         probe = noise((weight.numel() // len(weight),), weight)
         self._probe = probe.sign() * 0.5 + probe * 0.57
@@ -53,6 +62,8 @@ class Tracker:
 
     def fingerprint(self, weight: Tensor) -> Tensor:
         """Shows a change in one read. Version counters miss `.data` and fused optimisers."""
+        if self._is_own_fingerprint:
+            return weight.flatten().clone()
         return multiplier(as_matrix(weight))(self._probe)
 
     def estimate(self, weight: Tensor, fingerprint: Tensor) -> Norm:
@@ -65,7 +76,7 @@ class Tracker:
         self._changes += not torch.equal(fingerprint, self._latest)
         self._latest = fingerprint
         # With a random probe of unit variance, this distance estimates the Frobenius one.
-        moved = torch.dist(fingerprint, self._anchor).item() * self._gain
+        moved = torch.dist(fingerprint, self._anchor).item() * self._reach
         before, value = self._anchor_value, bilinear(as_matrix(weight), self._terms).item()
         if (
             moved <= self._budget * before
