@@ -16,8 +16,6 @@ from torch import nn
 import slopecap as sc
 from slopecap.nn.weights import effective_weight
 
-MODELS = {"MLP": lambda: workloads.mlp(256), "CNN": lambda: workloads.cnn(8)}
-
 
 def true_norm(layer):
     # Reading torch's weight in training mode would give it an extra power step.
@@ -50,10 +48,12 @@ if __name__ == "__main__":
     parser.add_argument("--rate", type=float, default=1e-3)
     parser.add_argument("--steps", type=int, default=600)
     parser.add_argument("--every", type=int, default=7)
+    parser.add_argument("--width", type=int, default=8, help="of the CNN")
     parser.add_argument("--plot")
     arguments = parser.parse_args()
+    models = {"MLP": lambda: workloads.mlp(256), "CNN": lambda: workloads.cnn(arguments.width)}
     figure = Figure(figsize=(9, 5.5), layout="constrained")
-    for row, (name, build) in zip(figure.subplots(2, 2, sharey="row"), MODELS.items(), strict=True):
+    for row, (name, build) in zip(figure.subplots(2, 2, sharey="row"), models.items(), strict=True):
         torch.manual_seed(0)
         plain = build()
         wrappers = {"slopecap": sc.constrain, "torch": workloads.under_torch}

@@ -33,6 +33,7 @@ _ROUNDS_FROM_SCRATCH = (4, 8, 12, 24)
 _ROUNDS_WITHOUT_LOOKING = 8
 # A small kernel moves along so few directions that one probe can miss most of its drift.
 _LARGEST_KEPT_WHOLE = 8192
+_LARGEST_WATCHED_CLOSELY = 32768
 
 # Where a number can be read without waiting for a queue of kernels.
 READABLE_DEVICES = ("cpu",)
@@ -44,9 +45,10 @@ class Tracker:
     def __init__(self, weight: Tensor, operator: Spectral) -> None:
         self._power = power_for(weight, operator)
         self._gain = padding_gain(operator, weight.shape)
-        # A change of Frobenius length 1 can move the norm by this much.
+        # How far a change of Frobenius length 1 can move the norm. A large kernel's changes spread
+        # over so many directions that they come nowhere near this.
         self._reach = self._gain
-        if isinstance(operator, Convolution):
+        if isinstance(operator, Convolution) and weight.numel() <= _LARGEST_WATCHED_CLOSELY:
             self._reach *= math.prod(folded_taps(tuple(weight.shape[2:]), operator.phases)) ** 0.5
         self._is_own_fingerprint = self._reach > 1 and weight.numel() <= _LARGEST_KEPT_WHOLE
         # No entry is near zero, so a write to any one element shows.

@@ -139,6 +139,10 @@ def _refuse_other_data(facts: DataFacts, stored: DataFacts, out: Path) -> None:
 def _explaining_failure(recorder: Recorder, out: Path) -> Iterator[None]:
     try:
         yield
+    except torch.OutOfMemoryError as error:
+        raise SlopecapError(
+            "The device ran out of memory. Add --accumulate 2, or more, and run this again."
+        ) from error
     except (NotFinite, OSError) as error:
         step = recorder.saved_step
         kept = f"The checkpoint at step {step:,} is kept" if step else "No checkpoint was saved"
