@@ -9,6 +9,9 @@ demo: .venv/.base
 
 test: .venv/.dev
 	$(BIN)/pytest -q
+	for backend in jax tensorflow torch; do \
+	  KERAS_BACKEND=$$backend $(BIN)/pytest -q tests/keras_backends || exit 1; \
+	done
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -22,5 +25,5 @@ lint: .venv/.dev
 	touch $@
 
 .venv/.dev: .venv/.base
-	$(BIN)/pip install -q -c constraints.txt -e ".[dev,hub,tensorboard]"
+	$(BIN)/pip install -q -c constraints.txt -e ".[dev,hub,keras,tensorboard]"
 	touch $@

@@ -14,9 +14,10 @@ import torch
 from judge import Judge
 
 import slopecap as sc
-from slopecap.config.recipes import RECIPES
+from slopecap.config.gan import RECIPES
 from slopecap.data import SAMPLE, grid
-from slopecap.training.sampling import draw, open_checkpoint
+from slopecap.training.sampling import draw
+from slopecap.training.saved import open_checkpoint
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

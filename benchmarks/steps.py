@@ -15,11 +15,13 @@ import peers
 import torch
 from timing import interleaved
 
+from slopecap.config.gan import GanSettings
 from slopecap.config.resolve import for_new_run
 from slopecap.data import SAMPLE, load_images
 from slopecap.training import hardware, plan
 from slopecap.training.gan import GanTask
 from slopecap.training.ranks import Ranks
+from slopecap.training.train import complete
 
 CPU = torch.device("cpu")
 
@@ -28,7 +30,7 @@ def build(name, given):
     data = load_images(SAMPLE, 32, channels=3)
     facts = plan.describe_data(data)
     precision = "fp32" if name == "slopecap fp32" else "auto"
-    settings = plan.complete(for_new_run(given | {"precision": precision}), facts, CPU)
+    settings = complete(for_new_run(GanSettings, given | {"precision": precision}), facts, CPU)
     if name.startswith("slopecap"):
         hardware.tune_process()
         task, steps = GanTask(settings, facts, data, Ranks(CPU)), itertools.count(1)

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from slopecap.nn.constrain import unconstrain as unconstrain
     from slopecap.nn.losses import critic_loss as critic_loss
     from slopecap.nn.losses import generator_loss as generator_loss
+    from slopecap.nn.losses import margin_loss as margin_loss
+    from slopecap.nn.maxmin import MaxMin as MaxMin
     from slopecap.nn.measuring.certify import certify as certify
     from slopecap.nn.measuring.custom import register_bound as register_bound
     from slopecap.nn.measuring.measure import measure as measure
@@ -26,7 +28,7 @@ if TYPE_CHECKING:
     from slopecap.nn.state import load_power_state as load_power_state
     from slopecap.nn.state import power_state as power_state
     from slopecap.nn.status import status as status
-    from slopecap.training.sampling import load as load
+    from slopecap.training.saved import load as load
 
 # Names load on first use, so that the command line's help does not wait for torch.
 _MODULES = {
@@ -35,7 +37,8 @@ _MODULES = {
     "maths.operators": ["Convolution", "Diagonal", "Matrix"],
     "nn.cascade": ["CascadeHead"],
     "nn.constrain": ["bake", "constrain", "unconstrain"],
-    "nn.losses": ["critic_loss", "generator_loss"],
+    "nn.losses": ["critic_loss", "generator_loss", "margin_loss"],
+    "nn.maxmin": ["MaxMin"],
     "nn.penalty": ["gradient_penalty"],
     "nn.measuring.certify": ["certify"],
     "nn.measuring.custom": ["register_bound"],
@@ -44,7 +47,7 @@ _MODULES = {
     "nn.regularise": ["WeightPenalty", "project", "spectral_norm"],
     "nn.state": ["load_power_state", "power_state"],
     "nn.status": ["status"],
-    "training.sampling": ["load"],
+    "training.saved": ["load"],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 __all__ = sorted(_HOMES)

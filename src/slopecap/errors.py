@@ -1,8 +1,15 @@
-"""The one exception for mistakes that a user can mend."""
+"""The one exception for mistakes that a user can mend, and a user's text made safe to show."""
+
+from collections.abc import Iterable, Sequence
 
 
 class SlopecapError(ValueError):
     """A line or two naming the cause and the remedy; the command line shows no traceback."""
+
+
+def check_choice(option: str, value: str, *choices: str) -> None:
+    if value not in choices:
+        raise SlopecapError(f"There is no {option} {value!r}. Choose from: {', '.join(choices)}.")
 
 
 def printable(text: object) -> str:
@@ -12,3 +19,20 @@ def printable(text: object) -> str:
 
 def first_line(error: BaseException) -> str:
     return printable(f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}")
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> str:
+    """Rows of a user's text as the columns of a table."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def listing(names: Iterable[str], most: int = 8) -> str:
+    shown = [printable(name or "the model") for name in names]
+    more = f" and {len(shown) - most} more" if len(shown) > most else ""
+    return ", ".join(shown[:most]) + more
+
+
+def missing_extra(user: str, extra: str) -> str:
+    return f'{user} needs the {extra} extra. In a checkout of slopecap: pip install ".[{extra}]"'

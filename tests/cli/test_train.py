@@ -12,7 +12,7 @@ from runs import TINY, checkpoints, final_state, make_data, metrics, slopecap, s
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import slopecap as sc
-from slopecap.config.recipes import RECIPES
+from slopecap.config.gan import RECIPES
 from slopecap.nn import tracker
 
 
@@ -58,7 +58,7 @@ def test_every_recipe_moves_both_networks(data, run, recipe):
     after = final_state(run)
     weights = [k for k in before if re.match(r"(generator|critic)/.*weight$", k)]
     assert [k for k in weights if torch.equal(before[k], after[k])] == []
-    assert sc.load(run)(torch.randn(2, RECIPES[recipe].latent_size)).shape == (2, 3, 9, 14)
+    assert sc.load(run)(torch.randn(2, sc.load(run).latent_size)).shape == (2, 3, 9, 14)
 
 
 @pytest.mark.parametrize(("count", "batch"), [(1, 2), (3, 64), (65, 8), (5, 1)])

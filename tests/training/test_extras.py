@@ -3,7 +3,7 @@ import torch
 from runs import TINY, final_state, metrics, slopecap
 from torch import nn
 
-from slopecap.training.sampling import open_checkpoint
+from slopecap.training.saved import open_checkpoint
 
 
 def test_evaluation_keeps_the_best_and_leaves_training_alone(data, run, tmp_path):

@@ -5,6 +5,7 @@ import torch
 from torch.nn import functional as f
 from torch.testing import assert_close
 
+from slopecap.config.gan import GanSettings
 from slopecap.config.resolve import for_new_run
 from slopecap.config.settings import DataFacts
 from slopecap.networks import sngan
@@ -12,7 +13,7 @@ from slopecap.networks.gan import ARCHITECTURES, Critic, Generator
 
 
 def build(size, channels=3, **given):
-    settings, facts = for_new_run(given), DataFacts(9, channels, *size, ["a", "b"], "")
+    settings, facts = for_new_run(GanSettings, given), DataFacts(9, channels, *size, ["a", "b"], "")
     return Generator(settings, facts), Critic(settings, facts)
 
 

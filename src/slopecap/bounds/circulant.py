@@ -16,10 +16,9 @@ from slopecap.bounds.layers import (
     widest,
     work_a_point,
 )
-from slopecap.bounds.norm import needs_frequencies
 from slopecap.bounds.series import cover
 from slopecap.maths.operators import Convolution
-from slopecap.maths.spectrum import folded_taps
+from slopecap.maths.spectrum import folded_taps, needs_frequencies
 
 # Up to this, the size's own grid is used even where the one for every size is smaller.
 _AFFORDABLE_WORK = 1e7

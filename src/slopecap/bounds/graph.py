@@ -123,6 +123,9 @@ class Unbounded(Exception):
     """Raised by a rule, with the reason why it has no bound to give."""
 
 
+PRODUCT = "it multiplies values that both depend on the input, which has no global bound"
+
+
 @dataclass(frozen=True)
 class Origin:
     """Where a step is in the user's model, and the names of the stored tensors that it reads."""

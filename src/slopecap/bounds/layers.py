@@ -13,7 +13,6 @@ from slopecap.bounds.norm import (
     Spectral,
     Terms,
     as_matrix,
-    needs_frequencies,
     padding_gain,
     scaled,
     taps_outermost,
@@ -23,7 +22,8 @@ from slopecap.bounds.ops import TORCH
 from slopecap.bounds.series import cover
 from slopecap.maths.operators import Convolution
 from slopecap.maths.power import unit
-from slopecap.maths.spectrum import Spectrum, folded_taps, tap_mixing
+from slopecap.maths.spectrum import Spectrum, folded_taps, needs_frequencies, tap_mixing
+from slopecap.maths.waves import real_parts
 
 # How far above the truth a convolution's bound may lie: the first that fits the work allowed.
 _SLACKS = (0.002, 0.005, 0.015)
@@ -91,7 +91,7 @@ def _prove_convolution(weight: Tensor, operator: Convolution) -> tuple[float, Te
     spread = spectrum.spread(unit(TORCH, spectrum.adjoint(left)))
     in_group = weight.new_zeros(operator.groups, left.shape[-1])
     in_group[group] = left[0, 0]
-    return norm_under(ceiling, wide), wave_terms(in_group, spread[0, 0])
+    return norm_under(ceiling, wide), wave_terms(*real_parts(TORCH, in_group, spread[0, 0]))
 
 
 def _sharpening(side: int, points: int) -> np.ndarray:

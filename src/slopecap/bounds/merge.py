@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections import Counter
 
 import torch
 from torch import Tensor
@@ -40,12 +41,26 @@ def merged(output: Step) -> Step:
     ends = set({step.origin.module: step for step in ancestry(output)}.values())
     for rewrite in (_merge, _chain):
         new: dict[Step, Step] = {}
-        for step in ancestry(output):
+        steps = ancestry(output)
+        uses = Counter(source for step in steps for source in step.inputs)
+        for step in steps:
             inputs = tuple(new[source] for source in step.inputs)
             origin = dataclasses.replace(step.origin, last=True) if step in ends else step.origin
-            new[step] = rewrite(dataclasses.replace(step, inputs=inputs, origin=origin))
+            new[step] = dataclasses.replace(step, inputs=inputs, origin=origin)
+            if not _is_one_of_several_parts(step, uses):
+                new[step] = rewrite(new[step])
         output = new[output]
     return output
+
+
+def _is_one_of_several_parts(step: Step, uses: Counter[Step]) -> bool:
+    """Parts of one value share its change. As layers of their own, each would get all of it."""
+    if not isinstance(step.op, Select):
+        return False
+    whole = step.inputs[0]
+    while uses[whole] == 1 and isinstance(whole.op, Reshape):
+        whole = whole.source
+    return uses[whole] > 1
 
 
 def _merge(step: Step) -> Step:

@@ -1,6 +1,5 @@
 """A weight's norm together with its derivative, and the views of a weight that both need."""
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
@@ -8,7 +7,6 @@ import torch
 from torch import Tensor
 
 from slopecap.maths.operators import Convolution, Matrix
-from slopecap.maths.spectrum import folded_taps
 
 _WORTH_TWO_THREADS = 2**18  # entries
 
@@ -60,13 +58,6 @@ def scaled(terms: Terms, factor: float) -> Terms:
     return terms if factor == 1 else tuple((left * factor, right) for left, right in terms)
 
 
-def needs_frequencies(operator: Spectral, shape: torch.Size) -> bool:
-    """False where the flattened kernel is the whole story, as in 1x1 and patch convolutions."""
-    if isinstance(operator, Matrix):
-        return False
-    return operator.groups > 1 or math.prod(folded_taps(tuple(shape[2:]), operator.phases)) > 1
-
-
 def padding_gain(operator: Spectral, shape: torch.Size) -> float:
     return 1.0 if isinstance(operator, Matrix) else operator.padding_gain(tuple(shape[2:]))
 
@@ -76,8 +67,6 @@ def taps_outermost(weight: Tensor, groups: int) -> Tensor:
     return weight.movedim(1, -1).reshape(groups, weight.shape[0] // groups, -1)
 
 
-def wave_terms(left: Tensor, spread: Tensor) -> Terms:
-    """Terms of Re(u^H A(w) v), from u as (groups, 2 out) and v spread as (2 taps, in)."""
-    lefts = left.unflatten(1, (2, -1)).transpose(0, 1).flatten(1)
-    rights = spread.unflatten(0, (2, -1)).mT.flatten(1)
-    return tuple((u.clone(), v.clone()) for u, v in zip(lefts, rights, strict=True))
+def wave_terms(lefts: Tensor, rights: Tensor) -> Terms:
+    """From a wave as `maths.waves` gives it."""
+    return tuple((u.clone(), v.clone()) for u, v in zip(lefts, rights.mT.flatten(1), strict=True))

@@ -7,8 +7,6 @@ import os
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from torch import Tensor
-
 from slopecap.errors import printable
 
 if TYPE_CHECKING:
@@ -48,7 +46,7 @@ class Report:
     lower: float
     upper: float
     log10_upper: float  # finite even where `upper` is too large for a float
-    witness: tuple[Tensor, Tensor]
+    witness: tuple[Any, Any]  # torch tensors, or NumPy arrays for a Keras model
     layers: dict[str, Layer]
     blockers: list[Blocker]
     notes: list[str]

@@ -175,5 +175,7 @@ def _check(exact: Function, precision: torch.dtype, x: Tensor, offset: Tensor) -
     size = max(float(output.abs().max()) for output in outputs) or 1.0
     ahead, behind = (output.double() / size for output in outputs)
     noise = 4 * torch.finfo(precision).eps * float(ahead.norm() + behind.norm())
-    slope = size * float(((ahead - behind).norm() - noise) / torch.dist(first, second))
+    # Rounding inside the model acts like a small move of its inputs.
+    run = torch.dist(first, second) + 4 * torch.finfo(precision).eps * first.norm()
+    slope = size * float(((ahead - behind).norm() - noise) / run)
     return Witness(slope if 0 < slope < math.inf else 0.0, first, second)

@@ -1,5 +1,6 @@
 """The command line: argument parsing and terminal output. Commands import torch when they run."""
 
+import os
 import signal
 import sys
 import warnings
@@ -7,10 +8,12 @@ from collections.abc import Sequence
 
 from cyclopts import App, CycloptsError, Parameter
 
+from slopecap.cli.compare import compare
 from slopecap.cli.evaluate import evaluate
 from slopecap.cli.measure import measure
+from slopecap.cli.predict import predict
 from slopecap.cli.sample import sample
-from slopecap.cli.train import train
+from slopecap.cli.train import classify, train
 from slopecap.errors import SlopecapError, printable
 
 app = App(
@@ -23,7 +26,10 @@ app = App(
 app.command(train)
 app.command(sample)
 app.command(evaluate)
+app.command(classify)
+app.command(predict)
 app.command(measure)
+app.command(compare)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -34,6 +40,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         except CycloptsError as error:
             _complain("error", error)
             sys.exit(2)
+        except BrokenPipeError:  # the reader, such as `head`, has all that it wants
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            sys.exit(1)
         except (SlopecapError, OSError) as error:
             _complain("error", error)
             sys.exit(1)

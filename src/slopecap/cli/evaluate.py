@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from cyclopts import Parameter
 from cyclopts.validators import Number
 
+from slopecap.config.gan import GanSettings
 from slopecap.config.resolve import parse_size
-from slopecap.config.settings import Settings
 from slopecap.errors import SlopecapError, printable
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def evaluate(
     data: Path,
     /,
     *,
-    extractor: str = Settings.extractor,
+    extractor: str = GanSettings.extractor,
     count: Annotated[int | None, Parameter(validator=Number(gte=2, lte=1_000_000))] = None,
     size: str | None = None,
     neighbours: Path | None = None,
@@ -49,7 +49,7 @@ def evaluate(
     data
         The real images.
     extractor
-        A Hugging Face name or folder, or a TorchScript or exported file.
+        A Hugging Face name or folder, a TorchScript or exported file, or a classifier's run.
     count
         How many samples, and the most real images to use. Without it, up to 5,000 of each set;
         a run draws as many samples as there are real images.
@@ -71,6 +71,7 @@ def evaluate(
     from slopecap.cli.terminal import Terminal
     from slopecap.metrics import Evaluator
     from slopecap.training import hardware
+    from slopecap.training.evaluation import as_extractor
     from slopecap.training.folder import RunFolder
 
     hardware.tune_process()
@@ -87,7 +88,7 @@ def evaluate(
         terminal.say(f"Loading {printable(extractor)}")
         evaluator = Evaluator(
             real,
-            extractor,
+            as_extractor(extractor, chosen),
             real_count=count or _USUAL_COUNT,
             device=chosen,
             bf16=bf16,
@@ -109,8 +110,9 @@ def _from_run(
     terminal: "Terminal",
 ) -> "Inputs":
     from slopecap.training import sampling
+    from slopecap.training.saved import load_generator
 
-    generator = sampling.load(run, terminal.say).to(device)
+    generator = load_generator(run, terminal.say).to(device)
     channels, *size = generator.image_shape
     real = _load(data, size, channels, terminal)
     total = count or min(len(real), _USUAL_COUNT)
@@ -131,18 +133,9 @@ def _from_images(
 def _load(
     path: Path, size: Sequence[int] | None, channels: int | None, terminal: "Terminal"
 ) -> "ImageSet":
-    from slopecap.data import load_images
+    from slopecap.training.run import load_shown
 
-    found = load_images(
-        path,
-        size,
-        channels=channels,
-        default_size=_SIDE_OF_LARGE_PICTURES,
-        progress=lambda done, total: terminal.progress("decoding", done / total),
-    )
-    for skipped in found.skipped:
-        terminal.say(f"Skipped {skipped}")
-    return found
+    return load_shown(path, size, terminal, channels=channels, default_size=_SIDE_OF_LARGE_PICTURES)
 
 
 def _table(scores: "Scores") -> str:

@@ -13,8 +13,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from slopecap.errors import SlopecapError, first_line, printable
-from slopecap.nn.selection import listing
+from slopecap.errors import SlopecapError, first_line, listing, missing_extra, printable
 
 Shape = tuple[int, ...]
 
@@ -51,9 +50,12 @@ def _noise(shape: Shape, vocabulary: int | None = None) -> Tensor:
 
 
 def _from_run(path: Path, shape: Shape | None) -> tuple[nn.Module, Any]:
-    from slopecap.training.sampling import load
+    from slopecap.networks.classifier import Classifier
+    from slopecap.training.saved import load
 
     model = load(path)
+    if isinstance(model, Classifier):
+        return model, _noise(shape or (_RUN_SAMPLES, *model.image_shape)).sigmoid()
     example = {"z": _noise(shape or (_RUN_SAMPLES, model.latent_size))}
     if model.classes:
         example["labels"] = torch.zeros(len(example["z"]), dtype=torch.long)
@@ -126,8 +128,8 @@ def _from_hub(name: str, shape: Shape | None) -> tuple[nn.Module, Any]:
         import transformers
     except ImportError:
         raise SlopecapError(
-            f"{printable(name)} is not a run folder or module:factory. For Hugging Face models, "
-            "run this in the checkout: pip install '.[hub]'"
+            f"{printable(name)} is not a run folder or module:factory.\n"
+            + missing_extra("A Hugging Face model", "hub")
         ) from None
     try:
         # Neither a repository's own code nor its pickles are run.

@@ -51,11 +51,12 @@ def sample(
     from slopecap.cli.terminal import Terminal
     from slopecap.data import save_animation, save_images
     from slopecap.training import hardware, sampling
+    from slopecap.training.saved import load_generator
 
     hardware.tune_process()
     out = out or _unused_name(".gif" if interpolate else ".png")
     with Terminal() as terminal:
-        generator = sampling.load(run, terminal.say).to(hardware.choose_device(device))
+        generator = load_generator(run, terminal.say).to(hardware.choose_device(device))
         label = None if class_name is None else _label(class_name, generator.classes)
 
         def drawn() -> Iterator["Tensor"]:

@@ -1,33 +1,20 @@
-"""slopecap train"""
+"""slopecap train and slopecap classify"""
 
 import sys
-from dataclasses import asdict, field, fields, make_dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, Optional
+from typing import TYPE_CHECKING
 
-from cyclopts import Group, Parameter
-
-from slopecap.config.recipes import RECIPES
-from slopecap.config.resolve import gather
-from slopecap.config.settings import Basics, Recipe, Sitting
+from slopecap.cli.flags import flag_groups, given_by
+from slopecap.config.classifier import ClassifierSettings
+from slopecap.config.gan import GanSettings
 from slopecap.errors import printable
 
+if TYPE_CHECKING:
+    from slopecap.cli.terminal import Terminal
+    from slopecap.training.loop import Outcome
 
-def _as_flags(settings: type, title: str) -> Any:
-    """The same fields, None unless given, so that a recipe or a stored run can supply the rest."""
-    flags = []
-    for original in fields(settings):
-        kind = Literal[tuple(RECIPES)] if original.name == "recipe" else original.type
-        switch = Parameter(negative=f"--no-{original.name}" if original.name == "augment" else ())
-        flags.append((original.name, Annotated[Optional[kind], switch], field(default=None)))  # noqa: UP045
-    optional = make_dataclass(settings.__name__, flags, namespace={"__doc__": settings.__doc__})
-    optional.__module__ = __name__  # or cyclopts takes it for a built-in type
-    return Annotated[optional | None, Parameter(name="*", group=Group.create_ordered(title))]
-
-
-BasicFlags = _as_flags(Basics, "The run")
-SittingFlags = _as_flags(Sitting, "Budget, device and records (these may change on resume)")
-RecipeFlags = _as_flags(Recipe, "Recipe options (these override the recipe)")
+GanBasics, GanSitting, GanRecipe = flag_groups(GanSettings)
+ClassifierBasics, ClassifierSitting, ClassifierRecipe = flag_groups(ClassifierSettings)
 
 
 def train(
@@ -36,9 +23,9 @@ def train(
     *,
     out: Path | None = None,
     config: Path | None = None,
-    basics: BasicFlags = None,  # type: ignore[valid-type]
-    sitting: SittingFlags = None,  # type: ignore[valid-type]
-    recipe_options: RecipeFlags = None,  # type: ignore[valid-type]
+    basics: GanBasics = None,
+    sitting: GanSitting = None,
+    recipe_options: GanRecipe = None,
 ) -> None:
     """Train a GAN. The same command again resumes it.
 
@@ -52,17 +39,68 @@ def train(
     config
         A TOML file with these options as keys. Flags override it.
     """
-    groups: list[Any] = [basics, sitting, recipe_options]
-    given = gather({k: v for flags in groups if flags for k, v in asdict(flags).items()}, config)
-    out = out or Path("runs", data.resolve().name.partition(".")[0] or "run" if data else "demo")
+    given = given_by(GanSettings, config, basics, sitting, recipe_options)
+    out = out or Path("runs", _name_of(data))
 
     from slopecap.cli.terminal import Terminal
     from slopecap.training import hardware
-    from slopecap.training import train as training
+    from slopecap.training.train import train
 
     hardware.tune_process()
     with Terminal() as terminal:
-        at, signal = training.train(data, out, given, terminal)
+        outcome = train(data, out, given, terminal)
+    _conclude(outcome, out, terminal)
+
+
+def classify(
+    data: Path | None = None,
+    /,
+    *,
+    test: Path | None = None,
+    out: Path | None = None,
+    config: Path | None = None,
+    basics: ClassifierBasics = None,
+    sitting: ClassifierSitting = None,
+    recipe_options: ClassifierRecipe = None,
+) -> None:
+    """Train a classifier, and measure its accuracy and robustness. The same command resumes it.
+
+    Parameters
+    ----------
+    data
+        Labelled images: a folder with a sub-folder for each class, a zip of one, an .npz or an IDX
+        file. Without it, a bundled sample of Fashion-MNIST.
+    test
+        Images to test on. Without it, a tenth of each class is held out.
+    out
+        The run folder. Without it, a folder named after DATA under runs/.
+    config
+        A TOML file with these options as keys. Flags override it.
+    """
+    given = given_by(ClassifierSettings, config, basics, sitting, recipe_options)
+    out = out or Path("runs", f"{_name_of(data)}-classifier")
+
+    from slopecap.cli.terminal import Terminal
+    from slopecap.training import hardware
+    from slopecap.training.assessment import headlines
+    from slopecap.training.classify import classify
+    from slopecap.training.folder import RunFolder
+
+    hardware.tune_process()
+    with Terminal() as terminal:
+        outcome = classify(data, test, out, given, terminal)
+    _conclude(outcome, out, terminal)
+    if not terminal.silent:
+        for name, value in headlines(RunFolder(out).read_summary()).items():
+            print(f"{name:<30}{value}")
+
+
+def _name_of(data: Path | None) -> str:
+    return data.resolve().name.partition(".")[0] or "run" if data else "demo"
+
+
+def _conclude(outcome: "Outcome", out: Path, terminal: "Terminal") -> None:
+    at, signal = outcome
     if not terminal.silent:
         state = "Interrupted and saved" if signal else "Finished"
         report = printable(out / "report.html")

@@ -8,22 +8,25 @@ from collections.abc import Mapping
 from dataclasses import asdict, fields
 from pathlib import Path
 from types import UnionType
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
-from slopecap.config.recipes import RECIPES
-from slopecap.config.settings import Settings, Sitting
+from slopecap.config.classifier import ClassifierSettings
+from slopecap.config.gan import GanSettings
+from slopecap.config.settings import Settings
 from slopecap.errors import SlopecapError, printable
 
 Given = dict[str, Any]
+Kind = TypeVar("Kind", bound=Settings)
 
 SIDES = range(8, 257)
-TYPES = {field.name: field.type for field in fields(Settings)}
-_MAY_CHANGE = {field.name for field in fields(Sitting)}
+KINDS = {kind.task: kind for kind in (GanSettings, ClassifierSettings)}
 _BUDGET = ("steps", "minutes")
 # Other numbers only have to be positive.
 _RANGES = {
     "seed": (0, 2**63 - 1),
     "evaluate_every": (0, math.inf),
+    "cap": (0, math.inf),
+    "margin": (0, math.inf),
     "decay_after": (0, math.inf),
     "beta1": (0, 0.9999),
     "beta2": (0, 0.999999),
@@ -48,31 +51,34 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise SlopecapError(printable(f"Cannot read {path} as UTF-8 TOML: {reason}.")) from error
 
 
-def gather(flags: Given, config: Path | None) -> Given:
+def gather(kind: type[Settings], flags: Given, config: Path | None) -> Given:
     """What the user asked for. Flags win over the file, whose keys are the flags' names."""
     from_file = read_toml(config) if config else {}
     if isinstance(from_file.get("run"), dict):  # a run's own config.toml serves as well
         del from_file["run"]
-    return _overlay(checked(from_file), checked(flags))
+    return overlay(checked(kind, from_file), checked(kind, flags))
 
 
-def checked(values: Mapping[str, Any]) -> Given:
-    given = {}
+def checked(kind: type[Settings], values: Mapping[str, Any]) -> Given:
+    given, types = {}, {field.name: field.type for field in fields(kind)}
     for key, value in values.items():
         name = key.replace("-", "_")
-        if name not in TYPES:
-            close = difflib.get_close_matches(name.lower(), TYPES, n=1)
-            hint = f"Did you mean {close[0]}?" if close else "`slopecap train --help` lists them."
+        if name not in types:
+            close = difflib.get_close_matches(name.lower(), types, n=1)
+            listed = f"`slopecap {kind.command} --help` lists them."
+            hint = f"Did you mean {close[0]}?" if close else listed
             raise SlopecapError(f"There is no setting {key!r}. {hint}")
         if name in given:
             raise SlopecapError(f"{name} is set twice. Keep one.")
-        if value is not None:
-            given[name] = format_size(*parse_size(value)) if name == "size" else _typed(name, value)
+        if value is not None and name == "size":
+            given[name] = format_size(*parse_size(value))
+        elif value is not None:
+            given[name] = _typed(name, types[name], value)
     if all(name in given for name in _BUDGET):
         raise SlopecapError("Give --steps or --minutes, not both.")
-    if given.get("recipe", "default") not in RECIPES:
+    if given.get("recipe", "default") not in kind.recipes:
         raise SlopecapError(
-            f"There is no recipe {given['recipe']!r}. Choose from: {', '.join(RECIPES)}."
+            f"There is no recipe {given['recipe']!r}. Choose from: {', '.join(kind.recipes)}."
         )
     return given
 
@@ -92,8 +98,7 @@ def format_size(height: int, width: int) -> str:
     return f"{height}x{width}"
 
 
-def _typed(name: str, value: Any) -> Any:
-    kind: Any = TYPES[name]
+def _typed(name: str, kind: Any, value: Any) -> Any:
     kind = get_args(kind)[0] if isinstance(kind, UnionType) else kind
     if get_origin(kind) is Literal:
         wanted, fits = f"one of {', '.join(get_args(kind))}", value in get_args(kind)
@@ -110,57 +115,44 @@ def _typed(name: str, value: Any) -> Any:
     return value
 
 
-def _overlay(base: Given, given: Given) -> Given:
+def overlay(base: Given, given: Given) -> Given:
     """A budget of either kind replaces one of the other."""
     replaced = _BUDGET if any(name in given for name in _BUDGET) else ()
     return {name: value for name, value in base.items() if name not in replaced} | given
 
 
-def for_new_run(given: Given, inherited: Given | None = None) -> Settings:
-    recipe = asdict(RECIPES[given.get("recipe", "default")])
-    return Settings(**recipe | (inherited or {}) | given)
+def for_new_run(kind: type[Kind], given: Given, inherited: Given | None = None) -> Kind:
+    recipe = dict(kind.recipes[given.get("recipe", "default")])
+    settings = kind(**recipe | (inherited or {}) | given)
+    for reason, applies in settings.conflicts().items():
+        if applies:
+            raise SlopecapError(reason)
+    return settings
 
 
-def for_resumed_run(given: Given, stored: Settings, where: Path) -> Settings:
+def for_resumed_run(kind: type[Kind], given: Given, stored: Settings, where: Path) -> Kind:
     """What is not given stays as it was, but for the device, which is chosen afresh."""
+    if stored.task != kind.task:
+        raise SlopecapError(
+            printable(f"{where} holds a run of `slopecap {stored.command}`.")
+            + " Choose another --out."
+        )
     if given.get("precision") == "auto":
         given = given | {"precision": stored.precision}
-    settings = Settings(**_overlay(asdict(stored) | {"device": "auto"}, given))
+    settings = kind(**overlay(asdict(stored) | {"device": "auto"}, given))
     refuse_differences(settings, stored, where)
     return settings
 
 
 def refuse_differences(settings: Settings, stored: Settings, where: Path) -> None:
+    may_change = {field.name for field in fields(stored.groups[1])}
     differences = [
-        f"{flag(name)} is {was} there, not {getattr(settings, name)}"
+        f"{flag(name)} is {was} there, not {getattr(settings, name, None)}"
         for name, was in asdict(stored).items()
-        if name not in _MAY_CHANGE and was != getattr(settings, name)
+        if name not in may_change and was != getattr(settings, name, None)
     ]
     if differences:
         raise SlopecapError(
             printable(f"{where} holds a run with other settings: {'; '.join(differences)}.")
             + "\nRepeat its settings to resume it, or choose another --out."
         )
-
-
-def refuse_conflicts(s: Settings) -> None:
-    conflicts = {
-        "The Wasserstein loss is linear, so several scores collapse into one. Use --scores 1 or "
-        "another --loss.": s.loss == "wasserstein" and s.scores > 1,
-        "The Wasserstein loss grows without limit unless the critic is limited. Give a "
-        "--constraint or a --penalty.": (
-            s.loss == "wasserstein" and s.constraint == s.penalty == "none"
-        ),
-        "A gradient penalty is on each sample's own slope, and the BatchNorm in the dcgan critic "
-        "couples samples. Use other --networks, or --penalty none.": (
-            s.networks == "dcgan" and s.penalty != "none"
-        ),
-        "Normalising is by a spectral norm. Use --norm true or kernel, or another "
-        "--constraint.": s.constraint == "normalise" and s.norm not in ("true", "kernel"),
-        "--norm max limits each number by itself, which only --constraint clip does.": (
-            s.norm == "max" and s.constraint not in ("clip", "none")
-        ),
-    }
-    for reason, applies in conflicts.items():
-        if applies:
-            raise SlopecapError(reason)

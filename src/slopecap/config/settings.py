@@ -1,87 +1,33 @@
-"""Everything that can be set for a run, by flag or in a TOML file."""
+"""What can be set for every kind of run, by flag or in a TOML file."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, ClassVar, Literal
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """How a GAN is built and trained. None means chosen for the data and the device.
+class Basics:
+    """What a run is about.
 
     Parameters
     ----------
-    networks
-        The pair of architectures.
-    width
-        Channels at the networks' highest resolution.
-    latent_size
-        Random numbers behind each sample.
-    loss
-        The adversarial loss.
-    scores
-        Scores from the critic's cascade head.
-    critic_steps
-        Critic updates in a step.
-    reuse_fakes
-        Update the generator on the fakes that the critic last saw.
-    batch
-        Images in an update, over all ranks.
-    optimiser
-        shampoo whitens the gradients of dense and convolution weights, and leaves the rest to Adam.
-    generator_rate
-        The generator's learning rate.
-    critic_rate
-        The critic's learning rate.
-    decay_after
-        After this many updates, a rate falls with the square root of their number. 0 is never.
-    beta1
-        Adam's momentum.
-    beta2
-        Adam's decay of squared gradients.
-    average
-        The share of the steps so far that the saved generator is averaged over.
-    constraint
-        How the critic's weights are limited: normalised in the forward pass, projected to the
-        cap or clipped at it after each update, or penalised above it.
-    norm
-        The norm that the constraint limits.
-    cap
-        The limit on that norm.
-    constraint_weight
-        The factor on the loss of a penalising constraint.
-    penalty
-        The penalty on the critic's input gradient.
-    penalty_weight
-        The factor on that penalty.
-    penalty_every
-        Apply the penalty every this many steps, with as many times the weight.
-    augment
-        Show the critic its images with random colour, translation and cutout.
+    recipe
+        A named set of values for the recipe options.
+    size
+        A side such as 64, or height by width such as 48x80. From 8 to 256.
+    mirror
+        Also train on left-right mirror images.
+    seed
+        Seeds the weights, the order of the data and every other random choice.
+    precision
+        auto picks bf16 where the hardware is fast at it.
     """
 
-    networks: Literal["compact", "sngan", "dcgan"] = "compact"
-    width: int | None = None
-    latent_size: int = 64
-    loss: Literal["hinge", "logistic", "wasserstein", "relativistic"] = "hinge"
-    scores: int = 1
-    critic_steps: int = 1
-    reuse_fakes: bool = True
-    batch: int = 64
-    optimiser: Literal["shampoo", "adam"] = "shampoo"
-    generator_rate: float = 6e-3
-    critic_rate: float = 4e-3
-    decay_after: int = 500
-    beta1: float = 0.0
-    beta2: float = 0.99
-    average: float = 0.05
-    constraint: Literal["normalise", "project", "clip", "penalise", "none"] = "normalise"
-    norm: Literal["true", "kernel", "frobenius", "max"] = "kernel"
-    cap: float = 1.0
-    constraint_weight: float = 10.0
-    penalty: Literal["none", "two-sided", "one-sided", "r1", "r2", "r1+r2"] = "none"
-    penalty_weight: float = 10.0
-    penalty_every: int = 1
-    augment: bool | None = None
+    recipe: str = "default"
+    size: str | None = None
+    mirror: bool = False
+    seed: int = 0
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
 
 
 @dataclass(frozen=True)
@@ -103,9 +49,7 @@ class Sitting:
     save_every
         Steps between checkpoints.
     evaluate_every
-        Steps between evaluations, which also keep the best generator. 0 is never.
-    extractor
-        The features for those evaluations: a Hugging Face name or an exported model.
+        Steps between evaluations. 0 is never. A GAN also keeps its best generator.
     tensorboard
         Also log to TensorBoard.
     """
@@ -117,44 +61,90 @@ class Sitting:
     log_every: int | None = None
     save_every: int | None = None
     evaluate_every: int = 0
-    extractor: str = "facebook/dinov2-small"
     tensorboard: bool = False
 
 
 @dataclass(frozen=True)
-class Basics:
-    """What a run is about.
+class Recipe:
+    """How a network is trained. None means chosen for the data and the device.
 
     Parameters
     ----------
-    recipe
-        A named set of values for the recipe options.
-    size
-        A side such as 64, or height by width such as 48x80. From 8 to 256.
-    conditional
-        Learn to draw each class on request.
-    mirror
-        Also train on left-right mirror images.
-    seed
-        Seeds the weights, the order of the data and every other random choice.
-    precision
-        auto picks bf16 where the hardware is fast at it.
-    start_from
-        A run whose weights to start from, for fine-tuning.
+    width
+        Channels at the highest resolution.
+    scores
+        Scores from the cascade head.
+    batch
+        Images in an update, over all ranks.
+    optimiser
+        shampoo whitens the gradients of dense and convolution weights, and leaves the rest to Adam.
+    decay_after
+        After this many updates, a rate falls with the square root of their number. 0 is never.
+    beta1
+        Adam's momentum.
+    beta2
+        Adam's decay of squared gradients.
+    average
+        The share of the steps so far that the saved model is averaged over.
+    constraint
+        How the weights are limited: normalised or made orthogonal in the forward pass, projected
+        to the cap or clipped at it after each update, or penalised above it.
+    norm
+        The norm that the constraint limits.
+    cap
+        The limit on that norm.
+    constraint_weight
+        The factor on the loss of a penalising constraint.
+    penalty_weight
+        The factor on the gradient penalty.
+    augment
+        Move the images at random. A GAN's critic also sees random colour and cutout.
     """
 
-    recipe: str = "default"
-    size: str | None = None
-    conditional: bool = False
-    mirror: bool = False
-    seed: int = 0
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
-    start_from: str | None = None
+    width: int | None = None
+    scores: int = 1
+    batch: int = 64
+    optimiser: Literal["shampoo", "adam"] = "shampoo"
+    decay_after: int = 500
+    beta1: float = 0.0
+    beta2: float = 0.99
+    average: float = 0.05
+    constraint: Literal["normalise", "orthogonal", "project", "clip", "penalise", "none"] = (
+        "normalise"
+    )
+    norm: Literal["true", "kernel", "frobenius", "max"] = "kernel"
+    cap: float = 1.0
+    constraint_weight: float = 10.0
+    penalty_weight: float = 10.0
+    augment: bool | None = None
 
 
 @dataclass(frozen=True)
 class Settings(Recipe, Sitting, Basics):
-    pass
+    task: ClassVar[str]  # its name in a run folder
+    command: ClassVar[str]
+    recipes: ClassVar[Mapping[str, Mapping[str, Any]]]  # each one's departures from the defaults
+    groups: ClassVar[tuple[type, type, type]]  # its kinds of Basics, Sitting and Recipe
+
+    @property
+    def uses_classes(self) -> bool:
+        return True
+
+    def conflicts(self) -> dict[str, bool]:
+        """Each reason why options cannot work together, and whether it applies."""
+        return {
+            "Normalising is by a spectral norm. Use --norm true or kernel, or another "
+            "--constraint.": (
+                self.constraint in ("normalise", "orthogonal")
+                and self.norm not in ("true", "kernel")
+            ),
+            "--norm max limits each number by itself, which only --constraint clip does.": (
+                self.norm == "max" and self.constraint not in ("clip", "none")
+            ),
+            "--cap must be above 0, unless the --constraint is to penalise.": (
+                self.cap == 0 and self.constraint not in ("penalise", "none")
+            ),
+        }
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,14 @@
 """Adversarial losses. Scores are (batch, scores); a higher score means more real."""
 
-from slopecap.errors import SlopecapError
+from slopecap.errors import SlopecapError, check_choice
 from slopecap.maths.ops import Array, Ops
 
 KINDS = ("hinge", "logistic", "wasserstein", "relativistic")
 
 
 def critic_loss(ops: Ops, real: Array, fake: Array, kind: str, weights: Array | None) -> Array:
-    if _known(kind) == "relativistic":
+    check_choice("loss", kind, *KINDS)
+    if kind == "relativistic":
         return _mean(ops, ops.softplus(fake - _paired(real, fake)), weights)
     if kind == "hinge":
         on_real, on_fake = ops.relu(1 - real), ops.relu(1 + fake)
@@ -21,7 +22,8 @@ def critic_loss(ops: Ops, real: Array, fake: Array, kind: str, weights: Array | 
 def generator_loss(
     ops: Ops, fake: Array, real: Array | None, kind: str, weights: Array | None
 ) -> Array:
-    if _known(kind) == "relativistic":
+    check_choice("loss", kind, *KINDS)
+    if kind == "relativistic":
         return _mean(ops, ops.softplus(_paired(real, fake) - fake), weights)
     return _mean(ops, ops.softplus(-fake) if kind == "logistic" else -fake, weights)
 
@@ -37,12 +39,6 @@ def _mean(ops: Ops, losses: Array, weights: Array | None) -> Array:
             f"{scores} scores."
         )
     return ops.mean(losses * weights) / ops.mean(weights)
-
-
-def _known(kind: str) -> str:
-    if kind not in KINDS:
-        raise SlopecapError(f"There is no loss {kind!r}. Choose from: {', '.join(KINDS)}.")
-    return kind
 
 
 def _paired(real: Array | None, fake: Array) -> Array:

@@ -1,14 +1,13 @@
 """Gradient penalties, from each sample's squared gradient norm."""
 
-from slopecap.errors import SlopecapError
+from slopecap.errors import check_choice
 from slopecap.maths.ops import TINY, Array, Ops
 
 KINDS = ("two-sided", "one-sided", "r1", "r2")
 
 
 def known(kind: str) -> str:
-    if kind not in KINDS:
-        raise SlopecapError(f"There is no penalty {kind!r}. Choose from: {', '.join(KINDS)}.")
+    check_choice("penalty", kind, *KINDS)
     return kind
 
 

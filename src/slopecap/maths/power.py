@@ -2,10 +2,30 @@
 
 from collections.abc import Callable
 
+import numpy as np
+
 from slopecap.maths.ops import TINY, Array, Ops
 
 # Iterates grow by up to (2 norm / estimate)^2 a round; this many rounds cannot overflow float32.
 _ROUNDS_BETWEEN_RESCALING = 4
+_NUDGE = 1e-3
+
+
+def noise(shape: tuple[int, ...]) -> np.ndarray:
+    """The same random values each time, leaving the user's random state alone."""
+    return np.random.default_rng(shape).standard_normal(shape, dtype=np.float32)
+
+
+def nudge(shape: tuple[int, ...]) -> np.ndarray:
+    """Added to vectors before each use, so that none stays at zero or blind to a direction."""
+    values = noise(shape)
+    return values * (_NUDGE / np.linalg.norm(values, axis=-1, keepdims=True))
+
+
+def probe(size: int) -> np.ndarray:
+    """r for a weight's fingerprint, W r. Its variance is 1, and no entry is near zero."""
+    values = noise((size,))
+    return np.sign(values) * 0.5 + values * 0.57
 
 
 def unit(ops: Ops, x: Array) -> Array:

@@ -7,15 +7,24 @@ on an unlimited input, and bounds it at every size under zero padding.
 
 import itertools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
+from slopecap.maths.operators import Convolution, Matrix
 from slopecap.maths.ops import Array, Ops
 
 
 def folded_taps(taps: tuple[int, ...], phases: tuple[int, ...]) -> tuple[int, ...]:
     """The kernel's side once each residue of the stride has become a channel."""
     return tuple(math.ceil(k / s) for k, s in zip(taps, phases, strict=True))
+
+
+def needs_frequencies(operator: Matrix | Convolution, shape: Sequence[int]) -> bool:
+    """False where the flattened kernel is the whole story, as in 1x1 and patch convolutions."""
+    if isinstance(operator, Matrix):
+        return False
+    return operator.groups > 1 or math.prod(folded_taps(tuple(shape[2:]), operator.phases)) > 1
 
 
 def half_grid(points: tuple[int, ...]) -> np.ndarray:

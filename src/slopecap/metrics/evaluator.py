@@ -67,7 +67,7 @@ class Evaluator:
     def __init__(
         self,
         real: ImageSet,
-        extractor: str | os.PathLike[str],
+        extractor: str | os.PathLike[str] | Extractor,
         *,
         real_count: int = 5000,
         device: torch.device | str = "cpu",
@@ -77,7 +77,9 @@ class Evaluator:
         self._images, self._chosen = real.images, subset(len(real), real_count)
         _need_two(len(self._chosen), "real images")
         with torch.random.fork_rng(devices=[]):
-            self._extractor = _open(os.fspath(extractor), torch.device(device), bf16)
+            if not isinstance(extractor, Extractor):
+                extractor = _open(os.fspath(extractor), torch.device(device), bf16)
+            self._extractor, self.digest = extractor, extractor.digest[:16]
             self._features = self._real_features(real.digest, progress)
 
     def __call__(
@@ -108,7 +110,7 @@ class Evaluator:
             recall=recall,
             copied=copies / done,
             extractor=self._extractor.name,
-            extractor_digest=self._extractor.digest[:16],
+            extractor_digest=self.digest,
             arithmetic=self._extractor.precision,
             is_inception=self._extractor.is_inception,
             image_shape=tuple(self._images.shape[1:]),
@@ -119,6 +121,11 @@ class Evaluator:
                 [self._beside(sample, index, found[i]) for _, i, index, sample in suspects]
             ),
         )
+
+    def frechet(self, batches: Iterable[Tensor]) -> float:
+        """That score alone, which is quicker."""
+        found = torch.cat(list(self._extractor.features(map(self._checked, batches))))
+        return distances.frechet_distance(found.numpy(), self._features)
 
     def _real_features(self, digest: str, progress: Progress) -> np.ndarray:
         extractor, total = self._extractor, len(self._chosen)

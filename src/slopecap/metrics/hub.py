@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from slopecap.errors import SlopecapError, first_line, printable
+from slopecap.errors import SlopecapError, first_line, missing_extra, printable
 from slopecap.metrics.extractors import Extractor, fitted
 
 
@@ -45,8 +45,8 @@ def _load(name: str) -> tuple[Any, set[str], dict[str, Any]]:
         import transformers
     except ImportError:
         raise SlopecapError(
-            f"{printable(name)} needs the hub extra. In slopecap's checkout, run: "
-            'pip install ".[hub]"\nOr name a TorchScript or exported file with --extractor.'
+            missing_extra(printable(name), "hub")
+            + "\nOr name a TorchScript or exported file, or a classifier's run, with --extractor."
         ) from None
 
     def attempt(offline: bool) -> tuple[Any, set[str], dict[str, Any]]:

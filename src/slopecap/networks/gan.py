@@ -6,10 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from slopecap.config.settings import DataFacts, Settings
+from slopecap.config.gan import GanSettings
+from slopecap.config.settings import DataFacts
 from slopecap.errors import SlopecapError
 from slopecap.networks import compact, dcgan, sngan
-from slopecap.networks.layers import channels_last
+from slopecap.networks.layers import channels_last, feature_count
 from slopecap.nn.cascade import CascadeHead
 
 
@@ -36,7 +37,7 @@ class Generator(nn.Module):
     Without labels, a conditional generator draws them at random.
     """
 
-    def __init__(self, settings: Settings, facts: DataFacts) -> None:
+    def __init__(self, settings: GanSettings, facts: DataFacts) -> None:
         super().__init__()
         assert settings.width
         self.latent_size = settings.latent_size
@@ -64,16 +65,13 @@ class Generator(nn.Module):
 class Critic(nn.Module):
     """Maps images, with their labels if conditional, to float32 scores (batch, scores)."""
 
-    def __init__(self, settings: Settings, facts: DataFacts) -> None:
+    def __init__(self, settings: GanSettings, facts: DataFacts) -> None:
         super().__init__()
         assert settings.width
         architecture = ARCHITECTURES[settings.networks]
         self.couples_samples = architecture.critic_couples_samples
         self.body = architecture.critic(settings.width, facts.channels, (facts.height, facts.width))
-        with torch.no_grad():
-            blank = torch.zeros(1, facts.channels, facts.height, facts.width)
-            features = self.body.eval()(blank).shape[1]
-        self.body.train()
+        features = feature_count(self.body, facts.channels, (facts.height, facts.width))
         classes = len(facts.classes) if settings.conditional else None
         self.head = CascadeHead(features, settings.scores, classes)
         self.bias = nn.Parameter(torch.zeros(settings.scores)) if architecture.score_bias else None

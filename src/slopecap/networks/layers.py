@@ -113,3 +113,10 @@ class _SumOverRanks(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         return _SumOverRanks.apply(gradient)
+
+
+@torch.no_grad()
+def feature_count(body: nn.Module, channels: int, size: tuple[int, int]) -> int:
+    count = body.eval()(torch.zeros(1, channels, *size)).shape[1]
+    body.train()
+    return count

@@ -8,15 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from slopecap.errors import SlopecapError
+from slopecap.config.patterns import Caps, Patterns
+from slopecap.errors import SlopecapError, check_choice, listing
 from slopecap.maths.operators import Convolution, Diagonal, Matrix
 from slopecap.nn import subclass
 from slopecap.nn.copying import Model, duplicate
 from slopecap.nn.measuring.total import GainConstraint, factor_for_total
+from slopecap.nn.orthogonal import OrthogonalConstraint
 from slopecap.nn.proving import ProofLog
-from slopecap.nn.selection import Caps, Patterns, Weight, listing, select
+from slopecap.nn.selection import Weight, select
 from slopecap.nn.spectral import SpectralConstraint
 from slopecap.nn.weights import Constraint, ExactConstraint, constraints_of, raw_weight
+
+_METHODS = {"spectral": SpectralConstraint, "orthogonal": OrthogonalConstraint}
 
 
 def constrain(
@@ -26,6 +30,7 @@ def constrain(
     shrink_only: bool = False,
     exclude: Patterns = (),
     conv: str = "true",
+    method: str = "spectral",
     learn_scale: bool = False,
     prove: bool = True,
     total: float | None = None,
@@ -39,13 +44,18 @@ def constrain(
         exclude: Shell-style patterns for modules or weights to leave as they are.
         conv: "true" for a convolution's own norm; "kernel" for its flattened kernel's, which
             is what torch's `spectral_norm` takes and does not cap the layer.
+        method: "spectral" divides a weight by its norm. "orthogonal" first makes its rows (or its
+            columns, if they are fewer) orthonormal, so that gradients keep their length.
         learn_scale: Multiply each weight by a trained scalar that starts at 1.
         prove: Prove the norms in eval mode. If false, eval mode estimates them as training does.
         total: Multiply all caps by one factor, so that `measure` proves at most this for the
             whole model at the size of `example`. Normalisation layers get their real gain capped.
     """
     exclude = exclude if isinstance(exclude, str) else list(exclude)  # it is read again for total
-    selection = select(model, cap, exclude, conv)
+    check_choice("method", method, *_METHODS)
+    if method == "orthogonal" and shrink_only:
+        raise SlopecapError('shrink_only leaves a weight as it is; method="orthogonal" cannot.')
+    kind, selection = _METHODS[method], select(model, cap, exclude, conv)
     _refuse_unsuitable(selection.weights)
     if selection.unknown:
         warnings.warn(
@@ -54,7 +64,7 @@ def constrain(
             stacklevel=2,
         )
     if total is None and example is None:
-        _install(model, selection.weights, shrink_only, learn_scale, prove, conv == "kernel")
+        _install(model, selection.weights, kind, shrink_only, learn_scale, prove, conv == "kernel")
         return model
     if total is None or example is None or not 0 < total < math.inf:
         raise SlopecapError("Give both a positive, finite total= and example=, a batch of inputs.")
@@ -64,7 +74,7 @@ def constrain(
     def scale_caps(target: nn.Module, factor: float) -> None:
         weights = select(target, cap, exclude, conv).weights
         scaled = [replace(weight, cap=weight.cap * factor) for weight in weights]
-        _install(target, scaled, shrink_only, real_gain=True)
+        _install(target, scaled, kind, shrink_only, real_gain=True)
 
     scale_caps(model, factor_for_total(model, selection.weights, total, example, scale_caps))
     return model
@@ -73,6 +83,7 @@ def constrain(
 def _install(
     model: nn.Module,
     weights: list[Weight],
+    kind: type[SpectralConstraint],
     shrink_only: bool,
     learn_scale: bool = False,
     prove: bool = True,
@@ -87,7 +98,7 @@ def _install(
             limit = (weight.cap, shrink_only, scale_name)
             constraint: Constraint
             if isinstance(weight.operator, Matrix | Convolution):
-                constraint = SpectralConstraint(weight.operator, *limit, prove, like_torch, log)
+                constraint = kind(weight.operator, *limit, prove, like_torch, log)
                 log.weights += 1
             elif real_gain and isinstance(weight.operator, Diagonal):
                 constraint = GainConstraint(weight.operator, *limit, False, weight.layer)

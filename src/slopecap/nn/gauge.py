@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from slopecap.bounds.norm import Norm, Spectral, as_matrix, bilinear, needs_frequencies
+from slopecap.bounds.norm import Norm, Spectral, as_matrix, bilinear
+from slopecap.maths.spectrum import needs_frequencies
 from slopecap.nn.precision import plain_arithmetic, without_autocast, working_copy
 from slopecap.nn.tracker import Tracker
 
@@ -106,17 +107,19 @@ def differentiable(weight: Tensor, norm: Norm) -> Tensor:
     return (along - along.detach()) + norm.value
 
 
-def is_traced(weight: Tensor) -> bool:
-    """Whether operations are being recorded or transformed, so that no cache may be consulted."""
-    if torch.compiler.is_compiling():
-        return True
+def is_recorded() -> bool:
+    """Whether a compiler, a tracer or a transform is following the operations."""
     return (
-        type(weight) is not nn.Parameter
-        or weight.is_meta
+        torch.compiler.is_compiling()
         or torch._C._are_functorch_transforms_active()
         or torch._C._len_torch_dispatch_stack() > 0
         or torch._C._is_tracing()
     )
+
+
+def is_traced(weight: Tensor) -> bool:
+    """Whether the weight may stand for another, so that no cache may be consulted."""
+    return is_recorded() or type(weight) is not nn.Parameter or weight.is_meta
 
 
 @torch.library.custom_op("slopecap::norm", mutates_args=())

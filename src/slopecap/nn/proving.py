@@ -11,8 +11,9 @@ from torch import Tensor
 
 from slopecap.bounds.layers import prove_norm
 from slopecap.bounds.norm import Norm, Spectral, as_matrix, padding_gain, scaled
-from slopecap.nn.power import noise
-from slopecap.nn.weights import capping_scale
+from slopecap.bounds.ops import TORCH
+from slopecap.maths.caps import capping_scale
+from slopecap.maths.power import noise
 
 _SECONDS_BETWEEN_UPDATES = 2.0
 _SLOW_SECONDS = 2.0
@@ -94,7 +95,7 @@ class Prover:
         # That argument is too coarse for 16 bits, so prove the rounded weight itself.
         while True:
             sigma *= 1 + rounding / 8
-            rounded = weight * capping_scale(sigma, self.cap, self.shrink_only)
+            rounded = weight * capping_scale(TORCH, sigma, self.cap, self.shrink_only)
             excess = float(prove_norm(rounded, self.operator).value) / self.cap
             if not excess > 1:
                 return sigma
@@ -103,4 +104,4 @@ class Prover:
 
 def _fingerprint(weight: Tensor) -> Tensor:
     matrix = as_matrix(weight)
-    return matrix.mv(noise((matrix.shape[1],), matrix))
+    return matrix.mv(TORCH.constant(noise((matrix.shape[1],)), matrix))

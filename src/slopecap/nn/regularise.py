@@ -1,6 +1,5 @@
 """Limiting norms without changing the forward pass: penalties, and clipping after a step."""
 
-import math
 import weakref
 from collections.abc import MutableMapping
 
@@ -9,12 +8,14 @@ from torch import Tensor, nn
 
 from slopecap.bounds.layers import prove_norm
 from slopecap.bounds.norm import rows_first
-from slopecap.errors import SlopecapError
+from slopecap.bounds.ops import TORCH
+from slopecap.config.patterns import Caps, Patterns, check_threshold
+from slopecap.errors import SlopecapError, check_choice
+from slopecap.maths.caps import capping_scale, exact_norm, excess, frobenius
 from slopecap.maths.operators import Convolution, Matrix
 from slopecap.nn.gauge import Gauge, differentiable
 from slopecap.nn.precision import plain_arithmetic, working_copy
-from slopecap.nn.selection import Caps, Patterns, Weight, select
-from slopecap.nn.weights import capping_scale, exact_norm
+from slopecap.nn.selection import Weight, select
 
 _kept_gauges: MutableMapping[nn.Module, dict[object, Gauge]] = weakref.WeakKeyDictionary()
 
@@ -48,10 +49,10 @@ class LayerNorms:
 
     def _norm_of(self, weight: Weight, thorough: bool = False) -> Tensor:
         if self.norm == "frobenius":
-            return _frobenius(weight.raw)
+            return frobenius(TORCH, weight.raw.to(working_copy(weight.raw).dtype))
         gauge = self.gauges.get(weight.key)
         if gauge is None:
-            return exact_norm(weight.raw, weight.operator, self._by_length).max()
+            return exact_norm(TORCH, weight.raw, weight.operator, self._by_length).max()
         matrix = rows_first(weight.raw, gauge.operator)
         return gauge.settle(matrix) if thorough else gauge.sigma(matrix, proven=False)
 
@@ -72,15 +73,14 @@ class WeightPenalty(LayerNorms):
         exclude: Patterns = (),
         conv: str = "true",
     ) -> None:
-        _check_choice(norm, "spectral", "frobenius")
-        if not 0 <= above < math.inf:
-            raise SlopecapError(f"`above` must be finite and at least 0; got {above}.")
+        check_choice("norm", norm, "spectral", "frobenius")
+        check_threshold(above)
         super().__init__(model, norm, 1.0, exclude, conv)
         self.above = above
 
     def __call__(self) -> Tensor:
         norms = torch.stack([self._norm_of(weight) for weight in self.weights])
-        return (norms - self.above).relu().square().sum()
+        return excess(TORCH, norms, self.above)
 
 
 class Projection(LayerNorms):
@@ -95,7 +95,7 @@ class Projection(LayerNorms):
         conv: str = "true",
         shrink_only: bool = True,
     ) -> None:
-        _check_choice(norm, "max", "frobenius", "spectral")
+        check_choice("norm", norm, "max", "frobenius", "spectral")
         super().__init__(model, norm, cap, exclude, conv)
         self._shrink_only = shrink_only
 
@@ -107,7 +107,7 @@ class Projection(LayerNorms):
             return
         for weight in self.weights:
             norm = self._norm_of(weight, thorough=True)
-            weight.raw.mul_(capping_scale(norm, weight.cap, self._shrink_only))
+            weight.raw.mul_(capping_scale(TORCH, norm, weight.cap, self._shrink_only))
 
 
 def project(
@@ -130,12 +130,3 @@ def project(
     for key, gauge in projection.gauges.items():
         projection.gauges[key] = kept.setdefault((key, gauge.operator), gauge)
     projection()
-
-
-def _frobenius(weight: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(weight, dtype=torch.promote_types(weight.dtype, torch.float32))
-
-
-def _check_choice(norm: str, *choices: str) -> None:
-    if norm not in choices:
-        raise SlopecapError(f"There is no norm {norm!r} here. Choose from: {', '.join(choices)}.")

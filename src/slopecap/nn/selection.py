@@ -1,21 +1,16 @@
 """Finds the weights that a call applies to, and every reason to refuse, before anything changes."""
 
-import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.nn.utils import parametrize
 
-from slopecap.errors import SlopecapError, printable
+from slopecap.config.patterns import Caps, Choice, Patterns
+from slopecap.errors import SlopecapError, listing
 from slopecap.maths.operators import Convolution, Matrix, Operator, flattened
 from slopecap.nn.registry import operators_of
-
-Caps = float | Mapping[str, float]
-Patterns = str | Iterable[str]
 
 
 @dataclass(frozen=True)
@@ -53,49 +48,35 @@ def join(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
 
 
-def listing(names: Iterable[str], most: int = 8) -> str:
-    shown = [printable(name or "the model") for name in names]
-    more = f" and {len(shown) - most} more" if len(shown) > most else ""
-    return ", ".join(shown[:most]) + more
-
-
 def select(model: nn.Module, cap: Caps, exclude: Patterns, conv: str) -> Selection:
     if not isinstance(model, nn.Module):
         raise TypeError(f"Expected a torch.nn.Module, not {type(model).__name__}.")
-    if conv not in ("true", "kernel"):
-        raise SlopecapError(f'conv must be "true" or "kernel", not {conv!r}.')
-    caps = dict(cap) if isinstance(cap, Mapping) else {"*": cap}
-    if not all(0 < value < math.inf for value in caps.values()):
-        raise SlopecapError(f"A cap must be a positive, finite number; got {cap}.")
-    excluded = [exclude] if isinstance(exclude, str) else list(exclude)
+    choice = Choice(cap, exclude, conv, ".")
 
     aliases = defaultdict(list)
     for path, layer in model.named_modules(remove_duplicate=False):
         aliases[layer].append(path)
     selection, problems = Selection([], [], []), defaultdict(list)
-    used: set[str] = set()
     uses: dict[int, dict[str, object]] = defaultdict(dict)
     for layer, paths in aliases.items():
         operators = operators_of(layer)
         for name in dict.fromkeys([*operators, *layer._parameters]):
             key, raw = join(paths[0], name), layer._parameters.get(name)
-            keys = [join(path, name) for path in paths]
-            exclusions, chosen = _matching(excluded, keys), _matching(caps, keys)
-            used.update(exclusions, chosen)
+            excluded, limit = choice(join(path, name) for path in paths)
             if raw is not None:
                 uses[id(raw)][key] = None
-            if exclusions:
+            if excluded:
                 continue
             if name in operators and (problem := _problem(layer, name)):
                 problems[problem].append(paths[0])
                 continue
             if raw is None:
                 continue
-            if chosen:
-                selection.included.append((raw, caps[chosen[0]]))
-            if name in operators and chosen:
+            if limit:
+                selection.included.append((raw, limit))
+            if name in operators and limit:
                 operator = flattened(operators[name]) if conv == "kernel" else operators[name]
-                weight = Weight(paths[0], layer, name, operator, float(caps[chosen[0]]))
+                weight = Weight(paths[0], layer, name, operator, limit)
                 selection.weights.append(weight)
                 uses[id(raw)][key] = (weight.cap, _geometry(operator))
             elif "bias" not in name and not name.endswith("_scale"):
@@ -110,20 +91,13 @@ def select(model: nn.Module, cap: Caps, exclude: Patterns, conv: str) -> Selecti
     for tied in uses.values():
         if len(set(tied.values())) > 1:
             problems["tied, so give them one cap and geometry, or exclude them all"] += tied
-    for pattern in [*excluded, *(caps if isinstance(cap, Mapping) else ())]:
-        if pattern not in used:
-            names = listing(path for path, _ in model.named_children())
-            problems[f"matches no weight (top-level names: {names})"].append(f"{pattern!r}")
+    for pattern in choice.unmatched:
+        names = listing(path for path, _ in model.named_children())
+        problems[f"matches no weight (top-level names: {names})"].append(f"{pattern!r}")
     if problems:
         lines = [f"{listing(dict.fromkeys(where))}: {why}." for why, where in problems.items()]
         raise SlopecapError("Nothing was changed. " + "\n".join(lines))
     return selection
-
-
-def _matching(patterns: Iterable[str], keys: list[str]) -> list[str]:
-    """A pattern may name the weight, its layer, or any module above that."""
-    names = [key.rsplit(".", cut)[0] for key in keys for cut in range(key.count(".") + 1)]
-    return [p for p in patterns if any(name == p or fnmatchcase(name, p) for name in names)]
 
 
 def _geometry(operator: Operator) -> object:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from slopecap.errors import printable
+from slopecap.errors import aligned
 from slopecap.nn.selection import join
 from slopecap.nn.weights import constraints_of
 
@@ -26,11 +26,9 @@ class Status(list[Row]):
         if not self:
             return "No weight is constrained."
         lines = [["weight", "layer", "cap", "norm", "raw norm", "basis"]] + [
-            [f"{cell:.4g}" if isinstance(cell, float) else printable(cell) for cell in row]
-            for row in self
+            [f"{cell:.4g}" if isinstance(cell, float) else cell for cell in row] for row in self
         ]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+        return aligned(lines)
 
 
 @torch.no_grad()

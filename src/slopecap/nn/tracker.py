@@ -15,9 +15,11 @@ from slopecap.bounds.norm import (
     padding_gain,
     scaled,
 )
+from slopecap.bounds.ops import TORCH
 from slopecap.maths.operators import Convolution
+from slopecap.maths.power import probe
 from slopecap.maths.spectrum import folded_taps
-from slopecap.nn.power import noise, power_for
+from slopecap.nn.power import power_for
 
 # Drift is the weight's movement since its vectors last advanced, as a share of its norm. They
 # advance once it passes a budget, which adapts so that they are then this far from the truth:
@@ -51,9 +53,7 @@ class Tracker:
         if isinstance(operator, Convolution) and weight.numel() <= _LARGEST_WATCHED_CLOSELY:
             self._reach *= math.prod(folded_taps(tuple(weight.shape[2:]), operator.phases)) ** 0.5
         self._is_own_fingerprint = self._reach > 1 and weight.numel() <= _LARGEST_KEPT_WHOLE
-        # No entry is near zero, so a write to any one element shows.
-        probe = noise((weight.numel() // len(weight),), weight)
-        self._probe = probe.sign() * 0.5 + probe * 0.57
+        self._probe = TORCH.constant(probe(weight.numel() // len(weight)), weight)
         self.readable = weight.device.type in READABLE_DEVICES
         self._vectors: list[Tensor] = []
         self._terms: Terms = ()

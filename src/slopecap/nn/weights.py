@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import TypeVar
 
-import torch
 from torch import Tensor, nn
 
 from slopecap.bounds.ops import TORCH
-from slopecap.maths.operators import Operator, Rows
+from slopecap.maths.caps import capping_scale, exact_norm
+from slopecap.maths.operators import Operator
 
 Number = TypeVar("Number", float, Tensor)
 
@@ -55,21 +55,7 @@ class Constraint:
         return None
 
     def scale(self, norm: Number) -> Number:
-        return capping_scale(norm, self.cap, self.shrink_only)
-
-
-def capping_scale(norm: Number, cap: float, shrink_only: bool) -> Number:
-    """What to multiply a weight by. Any factor suits a zero weight; cap lets it train away."""
-    if shrink_only:
-        return cap / (max(norm, cap) if isinstance(norm, float) else norm.clamp_min(cap))
-    return cap / (norm + (norm == 0))
-
-
-def exact_norm(weight: Tensor, operator: Operator, by_length: bool) -> Tensor:
-    """Of a `Diagonal`, or of each of `Rows`. `by_length` is the article's norm of a gamma."""
-    if isinstance(operator, Rows):
-        return TORCH.length(weight)
-    return torch.linalg.vector_norm(weight) if by_length else weight.abs().amax()
+        return capping_scale(TORCH, norm, self.cap, self.shrink_only)
 
 
 @dataclass(eq=False)
@@ -87,7 +73,7 @@ class ExactConstraint(Constraint):
 
     def raw_norm(self, weights: dict[str, Tensor], name: str, training: bool) -> tuple[float, str]:
         whole = weights[name] + weights.get(getattr(self.operator, "added_to", ""), 0)
-        return float(exact_norm(whole, self.operator, self.by_length).max()), "exact"
+        return float(exact_norm(TORCH, whole, self.operator, self.by_length).max()), "exact"
 
     def _cap(self, weight: Tensor) -> Tensor:
-        return weight * self.scale(exact_norm(weight, self.operator, self.by_length))
+        return weight * self.scale(exact_norm(TORCH, weight, self.operator, self.by_length))

@@ -1,7 +1,9 @@
-"""The generator that a run hands out: a running average of the one in training."""
+"""The network that a run hands out: a running average of the one in training."""
 
 import copy
 import math
+from collections.abc import Callable
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -10,32 +12,39 @@ from slopecap.networks.gan import Generator
 from slopecap.training.batches import stream
 from slopecap.training.sampling import labels_in_turn
 
+Network = TypeVar("Network", bound=nn.Module)
+
 _CALIBRATION_BATCHES = 8
 _PIXELS_IN_A_BATCH = 2**16
 
 
-class Average:
-    def __init__(self, trained: Generator, share: float) -> None:
-        """It spans about `share` of the steps so far, which suits a run of any length."""
-        self._generator = copy.deepcopy(trained).eval().requires_grad_(False)
-        self._means: list[Tensor] = list(self._generator.parameters())
+class Average(Generic[Network]):
+    def __init__(
+        self, trained: Network, share: float, refresh: Callable[[Network], None] | None = None
+    ) -> None:
+        """It spans about `share` of the steps so far, which suits a run of any length.
+
+        `refresh` works out whatever follows from the weights, before the average is used.
+        """
+        self._network = copy.deepcopy(trained).eval().requires_grad_(False)
+        self._means: list[Tensor] = list(self._network.parameters())
         self._latest: list[Tensor] = list(trained.parameters())
-        self._share, self._calibrated = share, False
+        self._share, self._refresh, self._fresh = share, refresh, False
 
     @torch.no_grad()
     def update(self, step: int) -> None:
         torch._foreach_lerp_(self._means, self._latest, 1 / max(1, self._share * step))
-        self._calibrated = False
+        self._fresh = False
 
-    def generator(self) -> Generator:
-        """With BatchNorm statistics of its own: the trained weights' ones do not fit the mean."""
-        if not self._calibrated:
-            _calibrate(self._generator)
-            self._calibrated = True
-        return self._generator
+    def network(self) -> Network:
+        if self._refresh and not self._fresh:
+            self._refresh(self._network)
+            self._fresh = True
+        return self._network
 
 
-def _calibrate(generator: Generator) -> None:
+def calibrate(generator: Generator) -> None:
+    """Gives it BatchNorm statistics of its own: the trained weights' ones do not fit the mean."""
     for layer in generator.modules():
         if isinstance(layer, nn.BatchNorm2d):
             layer.reset_running_stats()

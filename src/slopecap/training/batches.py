@@ -15,18 +15,22 @@ def stream(seed: int, *key: int) -> np.random.Generator:
 class Batches:
     """An endless run of shuffled epochs. A batch may straddle two, or hold several."""
 
-    def __init__(self, data: ImageSet, seed: int, device: torch.device) -> None:
+    def __init__(
+        self, data: ImageSet, seed: int, device: torch.device, rows: Tensor | None = None
+    ) -> None:
+        """`rows` are the images to use, if not all."""
         self._data, self._seed, self._device = data, seed, device
+        self._rows = np.arange(len(data)) if rows is None else rows.numpy()
         self._epoch, self._order = -1, np.empty(0, dtype=np.int64)
 
     def take(self, position: int, count: int) -> tuple[Tensor, Tensor | None]:
         """uint8 images and their labels, on the device."""
         parts = []
         while count:
-            epoch, start = divmod(position, len(self._data))
+            epoch, start = divmod(position, len(self._rows))
             if epoch != self._epoch:
                 self._epoch = epoch
-                self._order = stream(self._seed, epoch).permutation(len(self._data))
+                self._order = stream(self._seed, epoch).permutation(self._rows)
             parts.append(self._order[start : start + count])
             position, count = position + len(parts[-1]), count - len(parts[-1])
         chosen = torch.from_numpy(np.concatenate(parts))

@@ -12,10 +12,11 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from slopecap.config.resolve import checked
+from slopecap.config.resolve import KINDS, checked
 from slopecap.config.settings import DataFacts, Settings
 from slopecap.data import atomic_write
 from slopecap.errors import SlopecapError, printable
+from slopecap.nn.state import load_power_state, power_state
 
 FORMAT_VERSION = 1
 
@@ -35,7 +36,7 @@ class Checkpoint:
 
     def to_bytes(self) -> bytes:
         tensors = {name: tensor.cpu().contiguous() for name, tensor in self.tensors.items()}
-        about = asdict(replace(self, tensors={}))
+        about = asdict(replace(self, tensors={})) | {"task": self.settings.task}
         del about["tensors"]
         text = json.dumps(about)
         metadata = {"format_version": str(FORMAT_VERSION), "run": text}
@@ -54,7 +55,8 @@ class Checkpoint:
         if metadata.get("crc32") != _checksum(text, tensors):
             raise Damaged("its checksum does not match")
         about = json.loads(text)
-        settings, facts = Settings(**checked(about["settings"])), DataFacts(**about["facts"])
+        settings = stored_settings(about, about["settings"])
+        facts = DataFacts(**about["facts"])
         return Checkpoint(
             about["step"], about["seconds"], settings, facts, tensors, about["scores"]
         )
@@ -63,6 +65,11 @@ class Checkpoint:
         path.parent.mkdir(exist_ok=True)
         with atomic_write(path) as temporary:
             temporary.write_bytes(self.to_bytes())
+
+
+def stored_settings(about: dict[str, Any], values: dict[str, Any]) -> Settings:
+    kind = KINDS[about.pop("task", "gan")]
+    return kind(**checked(kind, values))
 
 
 def refuse_newer_format(version: int) -> None:
@@ -108,3 +115,17 @@ def prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     start = f"{prefix}/"
     return {name[len(start) :]: value for name, value in tensors.items() if name.startswith(start)}
+
+
+def pack(parts: Mapping[str, Any], holder: Any) -> dict[str, Tensor]:
+    """The `state_dict` of each part, and the power vectors of `holder`, under one roof."""
+    state = prefixed("power", power_state(holder))
+    for name, part in parts.items():
+        state |= prefixed(name, part.state_dict())
+    return state
+
+
+def unpack(state: Mapping[str, Tensor], parts: Mapping[str, Any], holder: Any) -> None:
+    for name, part in parts.items():
+        part.load_state_dict(under(name, state))
+    load_power_state(holder, under("power", state))

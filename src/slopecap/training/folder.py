@@ -11,7 +11,7 @@ import tomli_w
 from filelock import FileLock, Timeout
 from PIL import Image
 
-from slopecap.config.resolve import checked, read_toml, refuse_differences
+from slopecap.config.resolve import read_toml, refuse_differences
 from slopecap.config.settings import DataFacts, Settings
 from slopecap.data import atomic_write
 from slopecap.errors import SlopecapError, printable
@@ -21,6 +21,7 @@ from slopecap.training.checkpoints import (
     newest_whole,
     numbered,
     refuse_newer_format,
+    stored_settings,
 )
 
 
@@ -33,6 +34,7 @@ class RunFolder:
         self.samples = self.path / "samples"
         self.checkpoints = self.path / "checkpoints"
         self.best = self.path / "best.safetensors"
+        self.summary = self.path / "summary.json"
         self.tensorboard = self.path / "tensorboard"
 
     def latest(self, warn: Callable[[str], None]) -> Checkpoint | None:
@@ -58,9 +60,10 @@ class RunFolder:
         about = values.pop("run", None)
         if isinstance(about, dict) and isinstance(about.get("format_version"), int):
             refuse_newer_format(about.pop("format_version"))
-            with contextlib.suppress(TypeError):
-                return Settings(**checked(values)), DataFacts(**about)
-        ours = self.config, self.metrics, self.report, self.samples, self.checkpoints, self.best
+            with contextlib.suppress(TypeError, KeyError):
+                return stored_settings(about, values), DataFacts(**about)
+        files = self.config, self.metrics, self.report, self.best, self.summary
+        ours = *files, self.samples, self.checkpoints
         if taken := [path.name for path in ours if path.exists()]:
             raise SlopecapError(
                 printable(f"{self.path} holds {', '.join(taken)} but no run's config.toml.")
@@ -86,7 +89,7 @@ class RunFolder:
         values = {name: value for name, value in asdict(settings).items() if value is not None}
         # A name that is not valid Unicode cannot be TOML; checkpoints hold the exact ones.
         about = asdict(facts) | {"classes": list(map(printable, facts.classes))}
-        values["run"] = {"format_version": FORMAT_VERSION, **about}
+        values["run"] = {"format_version": FORMAT_VERSION, "task": settings.task, **about}
         write_text(self.config, tomli_w.dumps(values))
 
     def newest(self, warn: Callable[[str], None]) -> Checkpoint | None:
@@ -119,6 +122,15 @@ class RunFolder:
             with contextlib.suppress(ValueError):  # a line that a kill cut short
                 lines.append(json.loads(text))
         return [line for line in lines if isinstance(line, dict) and "step" in line]
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        write_text(self.summary, json.dumps(summary, indent=2, allow_nan=False) + "\n")
+
+    def read_summary(self) -> dict[str, Any]:
+        """Empty until the run has finished."""
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            return json.loads(self.summary.read_bytes())
+        return {}
 
     def save_samples(self, step: int, picture: Image.Image) -> None:
         self.samples.mkdir(exist_ok=True)

@@ -7,17 +7,18 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from slopecap.config.settings import DataFacts, Settings
+from slopecap.config.gan import GanSettings
+from slopecap.config.settings import DataFacts
 from slopecap.data import ImageSet, grid
 from slopecap.errors import SlopecapError, printable
 from slopecap.networks.gan import Critic, Generator
 from slopecap.networks.layers import BatchNorm, channels_last
 from slopecap.nn.losses import critic_loss, generator_loss
-from slopecap.nn.state import load_power_state, power_state
 from slopecap.training.augment import DRAWS, augment
-from slopecap.training.average import Average
+from slopecap.training.average import Average, calibrate
 from slopecap.training.batches import Batches, stream
-from slopecap.training.checkpoints import Checkpoint, prefixed, under
+from slopecap.training.checkpoints import Checkpoint, pack, under, unpack
+from slopecap.training.hardware import autocast
 from slopecap.training.limits import Terms, WeightLimit, scores_and_penalty
 from slopecap.training.optimiser import Optimiser
 from slopecap.training.ranks import Ranks
@@ -35,13 +36,15 @@ class Piece(NamedTuple):
 
 
 class GanTask:
-    def __init__(self, settings: Settings, facts: DataFacts, data: ImageSet, ranks: Ranks) -> None:
+    def __init__(
+        self, settings: GanSettings, facts: DataFacts, data: ImageSet, ranks: Ranks
+    ) -> None:
         self.settings, self.ranks = settings, ranks
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(settings.seed)
             self.generator = Generator(settings, facts).to(ranks.device)
             self.critic = Critic(settings, facts).to(ranks.device)
-        self._average = Average(self.generator, settings.average)
+        self._average = Average(self.generator, settings.average, calibrate)
         for layer in (*self.generator.modules(), *self.critic.modules()):
             if isinstance(layer, BatchNorm):
                 layer.over_ranks = True
@@ -56,7 +59,7 @@ class GanTask:
 
     @property
     def average(self) -> Generator:
-        return self._average.generator()
+        return self._average.network()
 
     def step(self, step: int) -> Terms:
         settings = self.settings
@@ -115,15 +118,13 @@ class GanTask:
         (sum(rest, first) / self.settings.accumulate).backward()
 
     def _autocast(self) -> torch.autocast:
-        return torch.autocast(
-            self.ranks.device.type, torch.bfloat16, enabled=self._dtype == torch.bfloat16
-        )
+        return autocast(self.ranks.device, self.settings.precision)
 
     def _pieces(self, step: int, update: int) -> list[Piece]:
         """Each sample's random numbers are the same however the batch is divided."""
         settings, send = self.settings, self._batches.send
         random, share = stream(settings.seed, step, update), settings.batch // self.ranks.count
-        mine = slice(self.ranks.rank * share, (self.ranks.rank + 1) * share)
+        mine = self.ranks.share(settings.batch)
         normal = random.standard_normal((settings.batch, settings.latent_size), dtype="float32")
         uniform = random.random((settings.batch, 1 + DRAWS), dtype="float32")
         latents, draws = send(torch.from_numpy(normal[mine])), send(torch.from_numpy(uniform[mine]))
@@ -162,15 +163,10 @@ class GanTask:
         }
 
     def state_dict(self) -> dict[str, Tensor]:
-        state = prefixed("power", power_state(self._limit.holder))
-        for name, part in self._parts().items():
-            state |= prefixed(name, part.state_dict())
-        return state
+        return pack(self._parts(), self._limit.holder)
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        for name, part in self._parts().items():
-            part.load_state_dict(under(name, state))
-        load_power_state(self._limit.holder, under("power", state))
+        unpack(state, self._parts(), self._limit.holder)
 
     def start_from(self, source: Checkpoint) -> None:
         """Take another run's weights, but for those that belong to other classes."""

@@ -31,6 +31,10 @@ def is_fast_at_bf16(device: torch.device) -> bool:
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
+def autocast(device: torch.device, precision: str) -> torch.autocast:
+    return torch.autocast(device.type, torch.bfloat16, enabled=precision == "bf16")
+
+
 def tune_process() -> None:
     """Settings for a process that does nothing but train.
 

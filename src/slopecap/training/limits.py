@@ -1,9 +1,9 @@
-"""A recipe's limits on the critic: on its weights, and on its input gradient."""
+"""A recipe's limits on a network: on its weights, and on its input gradient."""
 
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from slopecap.bounds.ops import TORCH
 from slopecap.config.settings import Settings
@@ -15,23 +15,30 @@ from slopecap.nn.regularise import Projection, WeightPenalty
 
 Terms = dict[str, Tensor]
 
+_METHODS = {"normalise": "spectral", "orthogonal": "orthogonal"}
+
+
+def constrain_forward(network: nn.Module, settings: Settings) -> None:
+    """Applies the constraints that are part of the forward pass, and so of the trained model."""
+    if settings.constraint in _METHODS:
+        constrain(network, settings.cap, conv=settings.norm, method=_METHODS[settings.constraint])
+
 
 class WeightLimit:
     """At most one of its three moments does anything: set-up, the loss, or after an update."""
 
-    def __init__(self, critic: Critic, settings: Settings) -> None:
+    def __init__(self, network: nn.Module, settings: Settings) -> None:
         kind, cap = settings.constraint, settings.cap
         conv = "kernel" if settings.norm == "kernel" else "true"
         norm = "spectral" if settings.norm in ("true", "kernel") else settings.norm
         self._weight = settings.constraint_weight
-        self._penalty = WeightPenalty(critic, norm, cap, conv=conv) if kind == "penalise" else None
+        self._penalty = WeightPenalty(network, norm, cap, conv=conv) if kind == "penalise" else None
         self._projection = None
         if kind in ("project", "clip"):
-            self._projection = Projection(critic, norm, cap, conv=conv, shrink_only=kind == "clip")
+            self._projection = Projection(network, norm, cap, conv=conv, shrink_only=kind == "clip")
             self._projection()
-        if kind == "normalise":
-            constrain(critic, cap, conv=conv)
-        self.holder = self._penalty or self._projection or critic  # of the power vectors
+        constrain_forward(network, settings)
+        self.holder = self._penalty or self._projection or network  # of the power vectors
 
     def terms(self) -> Terms:
         return {"weight_penalty": self._weight * self._penalty()} if self._penalty else {}

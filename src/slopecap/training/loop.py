@@ -29,6 +29,8 @@ class Task(Protocol):
 
     def state_dict(self) -> dict[str, Tensor]: ...
 
+    def load_state_dict(self, state: dict[str, Tensor]) -> None: ...
+
 
 class Position(NamedTuple):
     step: int

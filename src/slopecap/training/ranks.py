@@ -22,6 +22,10 @@ class Ranks:
         """Only the leader touches the run folder."""
         return self.rank == 0
 
+    def share(self, batch: int) -> slice:
+        """This rank's rows of a whole batch."""
+        return slice(self.rank * batch // self.count, (self.rank + 1) * batch // self.count)
+
     def average(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         """Float32 tensors on the device, in one message."""
         if self.count == 1:

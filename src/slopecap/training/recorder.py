@@ -9,6 +9,8 @@ from slopecap.training.folder import RunFolder
 from slopecap.training.loop import NotFinite, Position, Task, share_done
 from slopecap.training.report import write_report
 
+Measure = Callable[[Position], dict[str, Any]]
+
 
 class Display(Protocol):
     def say(self, message: str) -> None: ...
@@ -30,7 +32,7 @@ class Recorder:
         self.settings, self._facts = settings, facts
         self.saved_step = saved_step
         # Each adds to a step's line of metrics, or passes the finished line on.
-        self.measures: list[Callable[[Position], dict[str, Any]]] = []
+        self.measures: list[Measure] = []
         self.mirrors: list[Callable[[dict[str, Any]], None]] = []
 
     def record(self, at: Position, terms: dict[str, float] | None, last: bool) -> None:

@@ -1,44 +1,17 @@
-"""Trained generators: loading them, and drawing from them."""
+"""Drawing from a generator."""
 
 import itertools
 import math
-import os
-import warnings
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from slopecap.data import to_uint8
-from slopecap.errors import SlopecapError, printable
 from slopecap.networks.gan import Generator
 from slopecap.training.batches import stream
-from slopecap.training.checkpoints import Checkpoint, newest_whole, under
-from slopecap.training.folder import RunFolder
 
 _PIXELS_AT_ONCE = 2**16
-
-
-def open_checkpoint(run: str | os.PathLike[str], warn: Callable[[str], None]) -> Checkpoint:
-    """A run folder's newest, or the one that `run` names."""
-    path = Path(run).expanduser()
-    checkpoint = newest_whole([path], warn) if path.is_file() else RunFolder(path).newest(warn)
-    if checkpoint is None:
-        problem = "holds no checkpoint" if path.exists() else "does not exist"
-        raise SlopecapError(
-            printable(f"{path} {problem}.") + " Name the --out folder of `slopecap train`."
-        )
-    return checkpoint
-
-
-def load(run: str | os.PathLike[str], warn: Callable[[str], None] = warnings.warn) -> Generator:
-    """The averaged generator of a run folder or a checkpoint file, on the CPU, in eval mode."""
-    checkpoint = open_checkpoint(run, warn)
-    with torch.random.fork_rng(devices=[]):
-        generator = Generator(checkpoint.settings, checkpoint.facts)
-    generator.load_state_dict(under("average", checkpoint.tensors))
-    return generator.eval()
 
 
 def draw(generator: Generator, count: int, seed: int, label: int | None = None) -> Iterator[Tensor]:

@@ -1,154 +1,83 @@
-"""Starts or resumes a GAN run."""
+"""Sets up a GAN run."""
 
-import contextlib
-from collections.abc import Iterator
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from slopecap.config import resolve
-from slopecap.config.settings import DataFacts, Recipe, Settings
-from slopecap.data import SAMPLE, ImageSet, load_images
+from slopecap.config.gan import GanRecipe, GanSettings
+from slopecap.config.settings import DataFacts
 from slopecap.errors import SlopecapError, printable
+from slopecap.networks.gan import ARCHITECTURES
 from slopecap.training import plan
 from slopecap.training.checkpoints import Checkpoint
-from slopecap.training.extras import Evaluation, TensorBoard
-from slopecap.training.folder import RunFolder
+from slopecap.training.evaluation import Evaluation, Scoring
 from slopecap.training.gan import GanTask
-from slopecap.training.hardware import choose_device
-from slopecap.training.loop import NotFinite, Outcome, Position, run_steps
-from slopecap.training.ranks import Ranks, join_ranks
-from slopecap.training.recorder import Display, Recorder
-from slopecap.training.sampling import open_checkpoint
+from slopecap.training.loop import Outcome
+from slopecap.training.ranks import Ranks
+from slopecap.training.recorder import Display
+from slopecap.training.run import Job, load_training_images, run
+from slopecap.training.saved import open_checkpoint
+
+_AUGMENT_BELOW_IMAGES = 2_000  # it helped on 1,000 photos, and harmed on 4,000 of Fashion-MNIST
 
 
-def train(data_path: Path | None, out: Path, given: resolve.Given, display: Display) -> Outcome:
-    """`given` holds the settings that the user chose. Nothing is written until all are checked."""
-    folder = RunFolder(out)
-    if data_path and data_path.expanduser().resolve() == folder.path.resolve():
-        raise SlopecapError("--out is DATA itself. Give the run a folder of its own.")
-    with join_ranks(choose_device(given.get("device", "auto"))) as ranks:
-        found = folder.contents() if ranks.leads else None
-        earlier = _share(folder.latest(display.say) if ranks.leads else None, ranks)
+def train(
+    data_path: Path | None, out: Path, given: resolve.Given, display: Display, scored: bool = False
+) -> Outcome:
+    """`given` holds the settings that the user chose. A `scored` run ends with a summary."""
+
+    def prepare(earlier: Checkpoint | None, ranks: Ranks) -> Job:
         settings, source = _choose_settings(given, earlier, out, display)
-        data = _load(data_path, settings, source, ranks.device, display)
+        channels = source.facts.channels if source else None
+        data = load_training_images(data_path, settings, ranks.device, display, channels)
+        if settings.conditional and data.labels is None:
+            raise SlopecapError(f"--conditional needs classes. {data.why_unlabelled}")
         facts = plan.describe_data(data)
-        if earlier:
-            _refuse_other_data(facts, earlier.facts, out)
-        settings = plan.complete(settings, facts, ranks.device)
-        plan.refuse_uneven_batch(settings, ranks.count)
-
+        settings = complete(settings, facts, ranks.device)
         task = GanTask(settings, facts, data, ranks)
-        start = Position(earlier.step, earlier.seconds) if earlier else Position(0, 0.0)
-        display.say(plan.summary(settings, facts, ranks.count))
-        if earlier and earlier.step:
-            task.load_state_dict(earlier.tensors)
-            display.say(f"Resuming from the checkpoint at step {start.step:,}.")
-        elif source:
+        if source and source is not earlier:
             task.start_from(source)
-        if not ranks.leads:
-            return run_steps(task, start, settings, ranks, None)
+        measures = [partial(Evaluation, task, data)] if settings.evaluate_every else []
+        if not scored:
+            return Job(settings, facts, task, measures)
+        scoring = Scoring(task, data)
+        return Job(settings, facts, task, [*measures, scoring.start], scoring.finish)
 
-        recorder = Recorder(task, folder, settings, facts, start.step, display)
-        with contextlib.ExitStack() as stack:
-            if settings.evaluate_every:
-                recorder.measures.append(Evaluation(recorder, task, data))
-            if settings.tensorboard:
-                recorder.mirrors.append(TensorBoard(recorder, stack))
-            stack.enter_context(_explaining_failure(recorder, out))
-            stack.enter_context(folder.locked())
-            if folder.contents() != found:
-                raise SlopecapError(f"Another run has just written to {printable(out)}. Try again.")
-            folder.write_config(settings, facts)
-            folder.cut_back(start.step)
-            outcome = run_steps(task, start, settings, ranks, recorder)
-            if outcome.at == start:  # a kill may have come between a checkpoint and its report
-                recorder.illustrate(start.step)
-            return outcome
+    return run(prepare, data_path, out, given, display)
 
 
-def _share(checkpoint: Checkpoint | None, ranks: Ranks) -> Checkpoint | None:
-    """The other ranks may be on machines that cannot see the run folder."""
-    if ranks.count == 1:
-        return checkpoint
-    content = ranks.from_leader(checkpoint.to_bytes() if checkpoint else b"")
-    return Checkpoint.from_bytes(content) if content else None
+def complete(settings: GanSettings, facts: DataFacts, device: torch.device) -> GanSettings:
+    architecture = ARCHITECTURES[settings.networks]
+    few = facts.count < _AUGMENT_BELOW_IMAGES
+    settings = replace(
+        settings,
+        width=settings.width or architecture.width,
+        augment=few if settings.augment is None else settings.augment,
+    )
+    return plan.complete(
+        settings, facts, device, architecture.work * (settings.critic_steps + 1) / 2
+    )
 
 
 def _choose_settings(
     given: resolve.Given, earlier: Checkpoint | None, out: Path, display: Display
-) -> tuple[Settings, Checkpoint | None]:
-    """With the checkpoint to fine-tune from, if training is to begin from one."""
-    source = None
+) -> tuple[GanSettings, Checkpoint | None]:
+    """With the checkpoint that a fine-tuning run's weights come from."""
     if earlier:
-        settings = resolve.for_resumed_run(given, earlier.settings, out)
+        settings = resolve.for_resumed_run(GanSettings, given, earlier.settings, out)
         if settings.start_from and not earlier.step:
-            source = open_checkpoint(settings.start_from, display.say)
-    elif "start_from" in given:
-        source = open_checkpoint(given["start_from"], display.say)
-        names = {"size", "conditional", "width"}
-        if given.get("recipe", source.settings.recipe) == source.settings.recipe:
-            names |= {"recipe", *(field.name for field in fields(Recipe))} - {"augment"}
-        inherited = {k: v for k, v in asdict(source.settings).items() if k in names}
-        settings = resolve.for_new_run(given, inherited)
-    else:
-        settings = resolve.for_new_run(given)
-    resolve.refuse_conflicts(settings)
-    return settings, source or (earlier if settings.start_from else None)
-
-
-def _load(
-    path: Path | None,
-    settings: Settings,
-    source: Checkpoint | None,
-    device: torch.device,
-    display: Display,
-) -> ImageSet:
-    if path is None:
-        display.say("No DATA given: using the bundled sample of Fashion-MNIST (Zalando Research).")
-    data = load_images(
-        path or SAMPLE,
-        resolve.parse_size(settings.size) if settings.size else None,
-        channels=source.facts.channels if source else None,
-        default_size=plan.default_side(device),
-        progress=lambda done, total: display.progress("reading", done / max(total, 1)),
-    )
-    for entry in data.skipped:
-        display.say(f"Skipped {printable(entry.name)}: {printable(entry.reason)}")
-    if settings.conditional and data.labels is None:
-        raise SlopecapError(f"--conditional needs classes. {data.why_unlabelled}")
-    return data
-
-
-def _refuse_other_data(facts: DataFacts, stored: DataFacts, out: Path) -> None:
-    if facts.digest == stored.digest:
-        return
-    difference = "the pixels or labels differ"
-    if facts.count != stored.count:
-        difference = f"it had {stored.count:,} images, not {facts.count:,}"
-    elif facts.classes != stored.classes:
-        difference = "the classes differ"
-    raise SlopecapError(
-        f"{printable(out)} holds a run on other data: {difference}.\nGive the same DATA to "
-        "resume it, or choose another --out (with --start-from to keep what it has learned)."
-    )
-
-
-@contextlib.contextmanager
-def _explaining_failure(recorder: Recorder, out: Path) -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        raise SlopecapError(
-            "The device ran out of memory. Add --accumulate 2, or more, and run this again."
-        ) from error
-    except (NotFinite, OSError) as error:
-        step = recorder.saved_step
-        kept = f"The checkpoint at step {step:,} is kept" if step else "No checkpoint was saved"
-        if isinstance(error, OSError):
-            cause = printable(f"Cannot write to {out}: {error.strerror or error}.")
-            raise SlopecapError(f"{cause}\n{kept}; mend that and run this again.") from error
-        raise SlopecapError(
-            f"{error}\n{kept}. Try a lower --critic-rate and --generator-rate in a new run."
-        ) from error
+            return settings, open_checkpoint(settings.start_from, display.say)
+        return settings, earlier if settings.start_from else None
+    if "start_from" not in given:
+        return resolve.for_new_run(GanSettings, given), None
+    source = open_checkpoint(given["start_from"], display.say)
+    if source.settings.task != GanSettings.task:
+        raise SlopecapError(f"--start-from {printable(given['start_from'])} is not a GAN's run.")
+    names = {"size", "conditional", "width"}
+    if given.get("recipe", source.settings.recipe) == source.settings.recipe:
+        names |= {"recipe", *(field.name for field in fields(GanRecipe))} - {"augment"}
+    inherited = {k: v for k, v in asdict(source.settings).items() if k in names}
+    return resolve.for_new_run(GanSettings, given, inherited), source

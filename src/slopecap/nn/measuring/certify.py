@@ -1,25 +1,18 @@
 """`certify`: how far each input is from any that the model would classify otherwise."""
 
 import contextlib
-import math
-import warnings
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from slopecap.bounds.gains import before_log_softmax
-from slopecap.bounds.magnitude import as_float
-from slopecap.bounds.merge import merged
 from slopecap.bounds.progress import Progress
-from slopecap.bounds.propagate import Proof
-from slopecap.bounds.report import list_blockers
+from slopecap.bounds.radii import Radii, rounding_in
 from slopecap.errors import SlopecapError
 from slopecap.nn.measuring.capture import capture
 from slopecap.nn.measuring.subject import Pick, Subject, undisturbed
 
 _ELEMENTS_AT_ONCE = 2**18
-_ROUNDING_UNITS = 256  # allowed for in a score
 
 
 def certify(
@@ -33,39 +26,56 @@ def certify(
     """For each input, an L2 radius within which eval mode's predicted class cannot change.
 
     The radius is the least, over the other classes, of the margin to that class over the proven
-    bound on that margin's slope. A single score is classified by its sign. If the model has no
-    bound, the radii are 0 and a warning says why. The options are those of `measure`.
+    bound on that margin's slope. A single score is classified by its sign, or after a sigmoid by
+    its side of 0.5. If the model has no bound, the radii are 0 and a warning says why. The
+    options are those of `measure`.
     """
     if isinstance(inputs, Tensor) and inputs.dim() and not len(inputs):
         return inputs.new_zeros(0, dtype=torch.float32)
-    shown = Progress(progress)
-    with undisturbed():
-        subject = Subject(model, inputs, None, output)
-        outputs = subject.outputs(subject.examples[:1])
-        if subject.held or subject.embedding is not None:
-            raise SlopecapError("certify needs a model of one float input, which all inputs share.")
-        if len(outputs) > 1 or outputs[0].squeeze().dim() > 1:
-            raise SlopecapError(
-                "certify needs one row of class scores for each input; pick it with output=."
-            )
-        proof = Proof(merged(before_log_softmax(capture(subject))), effort, shown)
-        upper = as_float(proof.upper)
-        radii = torch.zeros(len(subject.examples), dtype=torch.float64)
-        if upper < math.inf:
-            slopes = proof.between_outputs() * upper
-            exact, precision = subject.in_float64()
-            batch = max(1, _ELEMENTS_AT_ONCE // exact.examples[0].numel())
-            for start in range(0, len(radii), batch):
-                shown("certifying", start / len(radii))
-                rounding = _ROUNDING_UNITS * torch.finfo(precision).eps
-                scores = _scores(exact, exact.examples[start : start + batch], rounding)
-                radii[start : start + batch] = _radii(scores, slopes, upper, rounding)
-    if upper == math.inf:
-        reasons = " ".join(list_blockers(proof.blockers)) or "The bound is too large for a float."
-        warnings.warn(f"Nothing is certified, so every radius is 0. {reasons}", stacklevel=2)
-    # Less than half a float32 unit is added by rounding.
-    radii = (radii * (1 - 2e-7)).to(subject.examples.dtype)
+    certifier = Certifier(model, inputs, output, effort, Progress(progress))
+    radii = certifier(certifier.examples)[1]
     return radii.to(inputs.device) if isinstance(inputs, Tensor) else radii
+
+
+class Certifier:
+    """Proves the bound once, for any number of batches that are shaped like `example`."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        example: Any,
+        output: Pick | None = None,
+        effort: float = 1.0,
+        progress: Progress | None = None,
+    ) -> None:
+        self._progress = progress or Progress(False)
+        with undisturbed():
+            subject = Subject(model, example, None, output)
+            outputs = subject.outputs(subject.examples[:1])
+            if subject.held or subject.embedding is not None:
+                raise SlopecapError(
+                    "certify needs a model of one float input, which all inputs share."
+                )
+            if len(outputs) > 1 or outputs[0].squeeze().dim() > 1:
+                raise SlopecapError(
+                    "certify needs one row of class scores for each input; pick it with output=."
+                )
+            self.examples = subject.examples
+            self._radii = Radii(capture(subject), effort, self._progress)
+            self._exact, self._precision = subject.in_float64()
+
+    def __call__(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """The index of each input's highest score, and its radius."""
+        classes, radii = [], []
+        batches = inputs.split(max(1, _ELEMENTS_AT_ONCE // inputs[0].numel()))
+        with undisturbed():
+            for done, batch in enumerate(batches):
+                self._progress("certifying", done / len(batches))
+                batch = batch.to(self._exact.examples.dtype)
+                scores = _scores(self._exact, batch, rounding_in(self._precision))
+                classes.append(scores.argmax(1))
+                radii.append(self._radii(scores, self._precision))
+        return torch.cat(classes), torch.cat(radii).to(self.examples.dtype)
 
 
 def _scores(subject: Subject, batch: Tensor, rounding: float) -> Tensor:
@@ -76,13 +86,3 @@ def _scores(subject: Subject, batch: Tensor, rounding: float) -> Tensor:
         if (scores[-1] - last).abs().max() <= rounding * last.abs().max():
             return scores.double()
     return torch.stack([subject(x) for x in batch.split(1)]).double()
-
-
-def _radii(scores: Tensor, slopes: Tensor, upper: float, rounding: float) -> Tensor:
-    noise = rounding * scores.abs().amax(1, keepdim=True)
-    if scores.shape[1] == 1:
-        ratios = (scores.abs() - noise) / upper
-    else:
-        top, predicted = scores.max(1, keepdim=True)
-        ratios = ((top - scores - noise) / slopes[predicted[:, 0]]).scatter(1, predicted, math.inf)
-    return ratios.amin(1).nan_to_num(0, math.inf, 0).clamp_min(0)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from slopecap.bounds.eigen import ROUNDING
 from slopecap.bounds.graph import (
+    PRODUCT,
     Conv,
     Dense,
     Mix,
@@ -33,7 +34,6 @@ from slopecap.nn.measuring.call import (
     translates,
 )
 
-PRODUCT = "it multiplies values that both depend on the input, which has no global bound"
 SHAPE_ALONE = {  # these read their first argument's shape, but not its values
     f"aten::{form.format(kind)}"
     for form in ("{}_like", "new_{}")

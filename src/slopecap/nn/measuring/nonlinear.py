@@ -9,9 +9,18 @@ from torch import Tensor, fx
 
 from slopecap.bounds import gains
 from slopecap.bounds.activations import SLOPES, spanning
-from slopecap.bounds.graph import Gain, Step, Unbounded, broadcast, join, rearrange, reshape
+from slopecap.bounds.graph import (
+    PRODUCT,
+    Gain,
+    Step,
+    Unbounded,
+    broadcast,
+    join,
+    rearrange,
+    reshape,
+)
 from slopecap.nn.measuring.call import Call, named_arguments, operator_name, per_axis, translates
-from slopecap.nn.measuring.linear import PRODUCT, scale
+from slopecap.nn.measuring.linear import scale
 
 _ALIASES = {"clip": "clamp", "clamp_min": "clamp", "clamp_max": "clamp", "absolute": "abs"}
 

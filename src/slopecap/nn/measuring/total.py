@@ -16,7 +16,7 @@ from slopecap.bounds.magnitude import as_float
 from slopecap.bounds.propagate import Proof
 from slopecap.bounds.report import list_blockers
 from slopecap.bounds.rules import gain
-from slopecap.errors import SlopecapError
+from slopecap.errors import SlopecapError, listing
 from slopecap.maths.operators import Diagonal, Rows
 from slopecap.nn.cascade import CascadeHead
 from slopecap.nn.copying import duplicate
@@ -24,7 +24,7 @@ from slopecap.nn.measuring.capture import capture
 from slopecap.nn.measuring.custom import REGISTERED, Rule
 from slopecap.nn.measuring.subject import Subject, undisturbed, unwrap
 from slopecap.nn.measuring.table import NORMS, statistics_gain
-from slopecap.nn.selection import Weight, listing
+from slopecap.nn.selection import Weight
 from slopecap.nn.weights import ExactConstraint, raw_weight
 
 # Layers whose gain is their cap. A subclass counts if it has not changed what they compute.

@@ -1,0 +1,1 @@
+"""`measure` and `certify` for Keras models, through the proofs in `bounds`."""
