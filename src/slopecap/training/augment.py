@@ -1,4 +1,4 @@
-"""Differentiable augmentation of a critic's inputs (Zhao and others, 2020)."""
+"""Differentiable augmentation of a network's inputs (Zhao and others, 2020)."""
 
 from collections.abc import Collection
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from slopecap.errors import SlopecapError
 
-KINDS = ("colour", "translation", "cutout", "mirror")
+KINDS = ("colour", "translation", "jitter", "cutout", "mirror")
 DRAWS = 8
 
 
@@ -15,8 +15,9 @@ def augment(images: Tensor, kinds: Collection[str], draws: Tensor | None = None)
     """Change each NCHW image in [-1, 1] in its own way, set by its DRAWS uniform numbers.
 
     colour: brightness by up to 0.5, saturation by a factor of 0 to 2, contrast by 0.5 to 1.5.
-    translation: by up to an eighth of each side. cutout: a box of half of each side, which may
-    overhang the edge. mirror: left to right, half of the time. Gaps are filled with 0.
+    translation: by up to an eighth of each side; jitter: by up to a sixteenth. cutout: a box of
+    half of each side, which may overhang the edge. mirror: left to right, half of the time. Gaps
+    are filled with 0.
 
     Each is affine in the pixels, so derivatives of any order exist. Nothing is clipped.
     """
@@ -45,11 +46,13 @@ def augment(images: Tensor, kinds: Collection[str], draws: Tensor | None = None)
         keep = ~(_span(rows, top)[:, :, None] & _span(columns, left)[:, None])
     if "mirror" in kinds:
         columns = torch.where(side < 0.5, width - 1 - columns, columns)
-    if "translation" in kinds:
-        (rows, has_row), (columns, has_column) = _shift(rows, down), _shift(columns, across)
+    if "translation" in kinds or "jitter" in kinds:
+        far = "translation" in kinds
+        rows, has_row = _shift(rows, down, far)
+        columns, has_column = _shift(columns, across, far)
         inside = has_row[:, :, None] & has_column[:, None]
         keep = inside if keep is None else keep & inside
-    if "mirror" in kinds or "translation" in kinds:
+    if not set(kinds) <= {"colour", "cutout"}:
         images = _take(images, rows[:, :, None] * width + columns[:, None])
     return images if keep is None else images * keep[:, None].to(images.dtype)
 
@@ -75,10 +78,10 @@ def _span(positions: Tensor, draws: Tensor) -> Tensor:
     return (positions >= start) & (positions < start + length)
 
 
-def _shift(positions: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
+def _shift(positions: Tensor, draws: Tensor, far: bool) -> tuple[Tensor, Tensor]:
     """Where each pixel comes from, and whether that is inside the image."""
     side = positions.shape[1]
-    reach = (side + 4) // 8
+    reach = (side + 4) // 8 if far else max(side // 16, 1)
     sources = positions + _integers(draws, -reach, reach)
     # Wrapping makes it a permutation: the backward pass adds nothing up, so it is deterministic.
     return sources % side, (sources >= 0) & (sources < side)

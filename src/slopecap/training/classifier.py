@@ -49,7 +49,7 @@ class ClassifierTask:
         self._optimiser = Optimiser(self.classifier, settings.rate, settings, ranks)
         self._batches = Batches(train.data, settings.seed, ranks.device, train.rows)
         self._watched = test.part(subset(len(test.rows), _IMAGES_IN_AN_EVALUATION))
-        self._moves = ["translation"] * bool(settings.augment) + ["mirror"] * settings.mirror
+        self._moves = ["jitter"] * bool(settings.augment) + ["mirror"] * settings.mirror
         self._loss: Any = functional.cross_entropy
         if settings.loss == "margin":
             margin, temperature = settings.margin, settings.temperature
