@@ -51,9 +51,14 @@ if __name__ == "__main__":
     data = sc_torch.load_images(SAMPLE)
     images, labels = data.images.permute(0, 2, 3, 1).numpy() / np.float32(127.5) - 1, data.labels
     for name in sys.argv[1:] or STEPS:
-        kinds, count = ["plain", "built-in", "kernel", "true"][: 4 - (name == "mlp")], 64 * STEPS[name]
+        kinds, count = (
+            ["plain", "built-in", "kernel", "true"][: 4 - (name == "mlp")],
+            64 * STEPS[name],
+        )
         options = {"x": images[:count], "y": labels.numpy()[:count], "batch_size": 64, "verbose": 0}
-        jobs = {kind: functools.partial(build(globals()[name], kind).fit, **options) for kind in kinds}
+        jobs = {
+            kind: functools.partial(build(globals()[name], kind).fit, **options) for kind in kinds
+        }
         seconds = interleaved(jobs, rounds=5)
         cells = [
             f"{kind} {taken / STEPS[name] * 1e3:.1f} ms ({taken / seconds['built-in']:.2f})"

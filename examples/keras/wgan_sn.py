@@ -71,7 +71,9 @@ if __name__ == "__main__":
 
     gan = Gan(arguments.width)
     gan.compile(keras.optimizers.Adam(1e-3, beta_1=0.5, use_ema=True))
-    gan.fit(((batch,) for batch in batches), steps_per_epoch=arguments.steps, shuffle=False, verbose=2)
+    gan.fit(
+        ((batch,) for batch in batches), steps_per_epoch=arguments.steps, shuffle=False, verbose=2
+    )
 
     samples = gan.generator(keras.random.normal((64, LATENTS)), training=True)
     tiles = ops.convert_to_numpy(samples).reshape(8, 8, 32, 32).swapaxes(1, 2).reshape(256, 256)

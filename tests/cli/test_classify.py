@@ -38,7 +38,9 @@ def test_each_recipe_learns(recipe, run):
 
 def test_the_summary_and_predictions_agree_with_the_loaded_model(tmp_path, run, capsys):
     sample, test = np.load(SAMPLE), tmp_path / "test.npz"
-    np.savez(test, images=sample["images"][:99], labels=sample["labels"][:99], classes=sample["classes"])
+    np.savez(
+        test, images=sample["images"][:99], labels=sample["labels"][:99], classes=sample["classes"]
+    )
     options = "--width", 8, "--batch", 32, "--steps", 60
     assert slopecap("classify", SAMPLE, "--test", test, "--out", run, *options) == 0
     model, data = sc.load(run), sc.load_images(test)

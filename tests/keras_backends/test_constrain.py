@@ -62,7 +62,9 @@ def test_embedding_and_gamma():
     table, gamma, *_ = sc.bake(constrained).get_weights()
     assert np.linalg.norm(table, 2) == pytest.approx(1, rel=1e-3)
     assert_allclose(gamma, [0.25, -1, 0.5, 0])
-    assert as_numpy(constrained(np.array([[1, 0, 2]]))._keras_mask).tolist() == [[True, False, True]]
+    assert as_numpy(constrained(np.array([[1, 0, 2]]))._keras_mask).tolist() == [
+        [True, False, True]
+    ]
 
 
 def test_the_gradient_flows_through_sigma_and_the_weight_stays():
@@ -127,7 +129,9 @@ def test_a_zero_weight_can_train_away():
 
 def test_patterns_nesting_and_sharing():
     shared = layers.Dense(4, name="shared")
-    block = keras.Sequential([keras.Input((4,)), layers.Dense(4, name="inner"), shared], name="block")
+    block = keras.Sequential(
+        [keras.Input((4,)), layers.Dense(4, name="inner"), shared], name="block"
+    )
     x = keras.Input((4,))
     plain = keras.Model(x, layers.Dense(2, name="head")(shared(block(x)) + x))
     plain.get_layer("head").kernel.assign(np.eye(4, 2) * 9)
@@ -235,7 +239,10 @@ def test_pytorch_agrees(conv):
         layers.Conv2D(2, 1),
     )
     ours.set_weights(
-        [(p.permute(2, 3, 1, 0) if p.dim() == 4 else p).numpy() for p in theirs.state_dict().values()]
+        [
+            (p.permute(2, 3, 1, 0) if p.dim() == 4 else p).numpy()
+            for p in theirs.state_dict().values()
+        ]
     )
     x = noise(3, 6, 6, 2)
     first = torch.tensor(x).permute(0, 3, 1, 2)

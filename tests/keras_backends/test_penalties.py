@@ -67,7 +67,9 @@ def test_losses_are_those_of_pytorch(kind):
     pair, weights = (noise(5, 2), noise(5, 2, seed=1)), [1, 3]
     for name in ("critic_loss", "generator_loss"):
         expected = float(getattr(slopecap, name)(*map(torch.tensor, pair), kind, weights))
-        assert as_numpy(getattr(sc, name)(*pair, kind, weights)) == pytest.approx(expected, rel=1e-5)
+        assert as_numpy(getattr(sc, name)(*pair, kind, weights)) == pytest.approx(
+            expected, rel=1e-5
+        )
 
 
 @pytest.mark.parametrize("kind", ["two-sided", "one-sided", "r1", "r2"])
@@ -76,7 +78,9 @@ def test_gradient_penalty_has_second_order_gradients(kind):
     critic, x = sc.constrain(plain, cap=3.0), noise(6, 3)
     found = gradients(lambda: sc.gradient_penalty(critic, x, x, kind), plain.weights)
 
-    first, bias, last, _ = weights = [torch.tensor(w, requires_grad=True) for w in plain.get_weights()]
+    first, bias, last, _ = weights = [
+        torch.tensor(w, requires_grad=True) for w in plain.get_weights()
+    ]
     first, last = (3 * w / torch.linalg.matrix_norm(w, 2) for w in (first, last))
     inputs = torch.tensor(x, requires_grad=True)
     scores = (inputs @ first + bias).tanh() @ last

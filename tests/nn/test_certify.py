@@ -6,6 +6,7 @@ from slopes import Function, linear, with_statistics
 from torch import nn
 
 import slopecap as sc
+from slopecap.bounds.propagate import Proof
 from slopecap.nn.measuring import certify
 
 
@@ -82,9 +83,9 @@ def test_an_attack_fails_within_the_radius_but_not_far_outside_it(layers):
 
 def test_one_proof_serves_every_batch(monkeypatch):
     model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 3)), torch.randn(50, 4)
-    whole, proofs, prove = sc.certify(model, x), [], certify.Proof
+    whole, proofs = sc.certify(model, x), []
     monkeypatch.setattr(certify, "_ELEMENTS_AT_ONCE", 28)
-    monkeypatch.setattr(certify, "Proof", lambda *args: proofs.append(args) or prove(*args))
+    monkeypatch.setattr("slopecap.bounds.radii.Proof", lambda *a: proofs.append(a) or Proof(*a))
     torch.testing.assert_close(sc.certify(model, x), whole)
     assert len(proofs) == 1 and model.training
 

@@ -228,7 +228,7 @@ def test_unsuitable_layers_are_refused_by_name(spoil, message):
         ({"cap": {"tail": 2, "*": 1}}, "'tail': matches no weight"),
         ({"cap": 0}, "positive"),
         ({"cap": float("nan")}, "positive"),
-        ({"conv": "flat"}, "conv must be"),
+        ({"conv": "flat"}, "no conv"),
         ({"exclude": "*"}, "no weight to constrain"),
     ],
 )

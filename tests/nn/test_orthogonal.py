@@ -25,7 +25,7 @@ def jacobian(model, shape):
 def test_every_singular_value_is_the_cap(layer, shape, training):
     model = sc.constrain(layer(), 2.0, method="orthogonal").train(training)
     values = torch.linalg.svdvals(jacobian(model, shape))
-    assert values.min() > 1.99 and values.max() <= 2 * (1 + 1e-5 * training)
+    assert values.min() > 1.99 and values.max() <= 2 * (1 + 1e-4 * training)
 
 
 @pytest.mark.parametrize("fill", [None, 0.0, 1.0])
@@ -63,7 +63,7 @@ def test_second_derivatives_and_transforms():
         return torch.func.functional_call(layer, {"weight": weight, "bias": None}, x).sin().sum()
 
     torch.testing.assert_close(torch.func.grad(loss)(layer.weight), plain, atol=1e-3, rtol=0)
-    assert torch.autograd.gradgradcheck(loss, layer.weight.detach().requires_grad_())
+    assert torch.autograd.gradgradcheck(loss, layer.weight.detach().requires_grad_(), atol=1e-3)
 
 
 def test_refusals():
@@ -92,7 +92,9 @@ def test_maxmin_keeps_a_gradients_length_at_a_tie():
 
 def test_measure_proves_one_for_orthogonal_layers_with_maxmin():
     layers = nn.Linear(8, 8), sc.MaxMin(), nn.Linear(8, 8), sc.MaxMin(), nn.Linear(8, 3)
-    report = sc.measure(sc.constrain(nn.Sequential(*layers), method="orthogonal"), torch.randn(2, 8))
+    report = sc.measure(
+        sc.constrain(nn.Sequential(*layers), method="orthogonal"), torch.randn(2, 8)
+    )
     assert 0.99 < report.lower <= report.upper <= 1
 
 

@@ -94,6 +94,15 @@ def test_all_ones_kernel():
     assert dense_norm(kernel.eval(), (1, 8, 8)) == pytest.approx(8.2909 / 3, rel=1e-4)
 
 
+@pytest.mark.parametrize("value", [1e-3, 1.0, 1e3])
+def test_a_constant_kernel_trains(value):
+    layer = sc.constrain(nn.Conv2d(3, 4, 3, padding=1))
+    nn.init.constant_(layer.weight, value)
+    layer(torch.randn(2, 3, 6, 6)).sum().backward()
+    assert layer.weight.grad.isfinite().all()
+    assert 0.8 < dense_norm(layer, (3, 8, 8)) <= 1.05
+
+
 def test_wide_convolution_is_within_two_percent():
     layer = sc.constrain(nn.Conv2d(170, 170, 3))
     assert 0.98 <= unlimited_norm(sc.bake(layer).weight, points=10) <= 1

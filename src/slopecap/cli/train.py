@@ -1,5 +1,8 @@
 """slopecap train and slopecap classify"""
 
+# The groups of flags are types made at run time.
+# mypy: disable-error-code="valid-type"
+
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING

@@ -10,8 +10,10 @@ _CERTIFIED = {
     "network": "shift",
     "constraint": "orthogonal",
     "loss": "margin",
-    "batch": 256,
+    "batch": 512,
     "rate": 4e-3,
+    "decay_after": 0,
+    "average": 0.2,
 }
 
 RECIPES: dict[str, dict[str, Any]] = {
@@ -52,8 +54,8 @@ class ClassifierRecipe(Recipe):
 
     network: Literal["convnet", "shift"] = "convnet"
     loss: Literal["cross-entropy", "margin"] = "cross-entropy"
-    margin: float = 0.2
-    temperature: float = 0.1
+    margin: float = 0.7
+    temperature: float = 0.2
     rate: float = 2e-3
     penalty: Literal["none", "loss-gradient"] = "none"
     optimiser: Literal["shampoo", "adam"] = "adam"

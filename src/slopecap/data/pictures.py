@@ -140,7 +140,7 @@ def _rescale_transparent_colour(image: ImageFile.ImageFile) -> None:
     colour, depth = image.info["transparency"], image.tile[0].args
     if depth == "RGB;16B":
         image.info["transparency"] = tuple(value >> 8 for value in colour)
-    elif depth in ("L;2", "L;4"):
+    elif depth in ("L;2", "L;4") and colour < 16:  # a larger one is scaled, as by Pillow 13.1
         image.info["transparency"] = colour * (85 if depth == "L;2" else 17) % 256
 
 

@@ -31,7 +31,8 @@ def constrain(
         exclude: Shell-style patterns for layers to leave as they are. A pattern may be a layer's
             name, a nested model's, or a path such as "encoder/dense".
     """
-    choice, aliases = Choice(cap, exclude, conv, "/"), defaultdict(list)
+    choice = Choice(cap, exclude, conv, "/")
+    aliases: dict[Any, list[Any]] = defaultdict(list)
     for path, layer in leaves(checked(model)):
         aliases[layer] += [path, *path.split("/")]
     caps, unknown = {}, []

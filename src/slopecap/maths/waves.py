@@ -41,6 +41,8 @@ class Cells:
         mixing = ops.take(self._mixing, self._centres + ops.reshape(offset, (-1,)))
         spectrum = Spectrum(ops, kernel, ops.reshape(mixing, (groups, cells, *mixing.shape[1:])))
         left = power_iteration(ops, spectrum.apply, spectrum.adjoint, left + self._nudge, rounds)
+        # Where A(w) is zero but for rounding, as for a constant kernel, the rounds can overflow.
+        left = ops.where(left == left, left, 0.0)
 
         rights = ops.reshape(self._by_cell @ spectrum.per_tap(left), (groups * cells * offsets, -1))
         gains = ops.length(rights)

@@ -5,15 +5,13 @@ layer acts on each cell of a grid by itself, and cells exchange channels by shif
 (batch, rows, columns, channels).
 """
 
-import os
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from slopecap.nn.maxmin import MaxMin
 
-ARCH = os.environ.get("ARCH", "p4,2,s,2,p2,4,s,4,f,8,8")
+_LAST_GRID_SIDE = 4
 
 
 class ToCells(nn.Module):
@@ -58,20 +56,12 @@ def _dense(inputs: int, outputs: int) -> list[nn.Module]:
 
 
 def body(width: int, channels: int, size: tuple[int, int]) -> nn.Sequential:
+    """Cells of 4x4 pixels, merged 2x2 at each later stage until few are left."""
     layers = nn.Sequential(ToCells())
-    step = 1
-    for item in ARCH.split(","):
-        if item[0] == "p":
-            side = int(item[1:])
-            layers.append(Merge(side))
-            channels, size = channels * side**2, (-(-size[0] // side), -(-size[1] // side))
-        elif item == "s":
-            layers.append(Shift(step))
-            step = -step
-        elif item == "f":
-            layers.append(nn.Flatten())
-            channels *= size[0] * size[1]
-        else:
-            layers.extend(_dense(channels, int(item) * width))
-            channels = int(item) * width
-    return layers
+    side, features, step = 4, 2 * width, 1
+    while side == 4 or max(size) > _LAST_GRID_SIDE:
+        layers.extend([Merge(side), *_dense(channels * side**2, features)])
+        layers.extend([Shift(step), *_dense(features, features)])
+        channels, size = features, (-(-size[0] // side), -(-size[1] // side))
+        side, features, step = 2, 4 * width, -step
+    return layers.extend([nn.Flatten(), *_dense(channels * size[0] * size[1], 8 * width)])

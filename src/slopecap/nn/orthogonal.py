@@ -56,7 +56,9 @@ def orthonormal(weight: Tensor, operator: Spectral, exact: bool) -> Tensor:
     quick = lowered and torch.get_autocast_dtype(kind) == torch.bfloat16
     with without_autocast(weight.device):
         wide = _factorise(wide)[0] if is_recorded() else _Orthonormal.apply(wide, quick)
-    return (wide.mT if tall else wide).reshape(weight.shape).to(wide.dtype if quick else weight.dtype)
+    return (
+        (wide.mT if tall else wide).reshape(weight.shape).to(wide.dtype if quick else weight.dtype)
+    )
 
 
 def _factorise(wide: Tensor) -> tuple[Tensor, Tensor]:

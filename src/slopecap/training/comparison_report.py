@@ -102,6 +102,6 @@ def _curves(runs: Runs, key: str, scale: str) -> bytes:
                 label = name if along == "step" and not seed else None
                 axes.plot(*np.reshape(points, (-1, 2)).T, label=label, linewidth=1, **style)
     panels[0].set_ylabel(key.replace("_", " "))
-    for label in figure.legend(loc="outside lower center", ncols=2).get_texts():
-        label.set_parse_math(False)
+    for entry in figure.legend(loc="outside lower center", ncols=2).get_texts():
+        entry.set_parse_math(False)
     return as_png(figure)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import keras
 import numpy as np
@@ -23,12 +23,13 @@ from slopecap.bounds.graph import (
 )
 
 Rule = Callable[["Call"], Step]
+SomeRule = TypeVar("SomeRule", bound=Rule)
 # By class name, and only for Keras's own classes: a subclass may compute anything.
 RULES: dict[str, Rule] = {}
 
 
-def rule(names: str) -> Callable[[Rule], Rule]:
-    def register(translate: Rule) -> Rule:
+def rule(names: str) -> Callable[[SomeRule], SomeRule]:
+    def register(translate: SomeRule) -> SomeRule:
         RULES.update(dict.fromkeys(names.split(), translate))
         return translate
 

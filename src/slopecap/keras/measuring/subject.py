@@ -60,7 +60,8 @@ class Subject:
         except Exception as error:
             raise SlopecapError(
                 f"The model failed on the example's first sample, of shape "
-                f"{arrays[self._place][:1].shape} (the first axis is the batch). {first_line(error)}"
+                f"{arrays[self._place][:1].shape} (the first axis is the batch). "
+                f"{first_line(error)}"
             ) from error
         if self._found:
             self.embedding = self._found[0][1]

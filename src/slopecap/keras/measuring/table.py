@@ -53,11 +53,11 @@ def _row(layer: keras.Layer, weight: Weight, calls: list[Call]) -> Layer:
         bracket = matrix_bracket(kernel)
     elif weight.is_dense:
         blocks = map(matrix_bracket, kernel.chunk(operator.groups))
-        bracket = tuple(map(max, zip(*blocks, strict=True)))  # type: ignore[assignment]
+        bracket = tuple(map(max, zip(*blocks, strict=True)))
     else:
         brackets = [_convolution(call) for call in calls]
         brackets = brackets or [(0.0, float(prove_norm(kernel, operator).value))]
-        bracket = tuple(map(max, zip(*brackets, strict=True)))  # type: ignore[assignment]
+        bracket = tuple(map(max, zip(*brackets, strict=True)))
     flat = kernel.transpose(0, 1) if getattr(operator, "transposed", False) else kernel
     return Layer(kind, *bracket, matrix_bracket(flat)[0], float(kernel.double().norm()))
 
