@@ -7,6 +7,12 @@ class SlopecapError(ValueError):
     """A line or two naming the cause and the remedy; the command line shows no traceback."""
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch has no class for it on a CPU or under MPS."""
+    signs = "can't allocate memory", "out of memory", "bad_alloc"
+    return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)
+
+
 def check_choice(option: str, value: str, *choices: str) -> None:
     if value not in choices:
         raise SlopecapError(f"There is no {option} {value!r}. Choose from: {', '.join(choices)}.")

@@ -46,7 +46,7 @@ def test_no_pattern_of_slopes_beats_the_bound(slopes, widths):
     product = steepest * math.prod(float(torch.linalg.matrix_norm(w, 2)) for w in weights)
     assert torch.linalg.matrix_norm(jacobians, 2).max() <= upper <= product * (1 + 1e-8)
     between = (jacobians[:, :, None] - jacobians[:, None]).norm(dim=-1).amax(0)
-    assert (between <= proof.between_outputs() * upper).all()
+    assert (between <= proof.between_outputs(torch.arange(len(between))) * upper).all()
 
 
 def eclipse_fast(weights):

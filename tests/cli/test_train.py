@@ -116,6 +116,8 @@ def test_toml(data, run, tmp_path):
         (("--steps", 1, "--minutes", 1), "not both"),
         (("--batch", 10**9), "--batch must be"),
         (("--batch", 9, "--accumulate", 2), "multiple of 2"),
+        (("--batch", 65536, "--size", 64), "at most 32,768 images"),
+        (("--width", 1024, "--size", 256), "the limit is 500,000,000"),
         (("--recipe", "stylegan"), "stylegan"),
         (("--device", "cuda:99"), "no device"),
         (("--stpes", 1), "--stpes"),

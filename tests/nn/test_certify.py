@@ -101,3 +101,11 @@ def test_other_than_classifiers_are_refused():
         sc.certify(nn.Conv1d(2, 2, 1), torch.randn(3, 2, 5))
     with pytest.raises(sc.SlopecapError, match="one float input"):
         sc.certify(nn.Bilinear(2, 2, 3), (torch.randn(3, 2), torch.randn(3, 2)))
+
+
+def test_a_hundred_thousand_classes():
+    layer, x = nn.Linear(6, 100_000).double(), torch.randn(3, 6, dtype=torch.float64)
+    top, best = layer(x).max(1, keepdim=True)
+    ratios = (top - layer(x)) / (layer.weight[best] - layer.weight).norm(dim=2)
+    exact, radii = ratios.nan_to_num(math.inf).amin(1), sc.certify(layer, x)
+    assert (radii <= exact).all() and (radii >= exact * (1 - 1e-5)).all()

@@ -188,3 +188,11 @@ def test_newer_format_is_refused(data, run, monkeypatch):
         slopecap("train", data, *TINY, "--out", run, "--steps", 1)
     with pytest.raises(sc.SlopecapError, match="Upgrade slopecap"):
         sc.load(run)
+
+
+def test_running_out_of_memory_keeps_the_checkpoint(data, run, monkeypatch, capsys):
+    assert slopecap("train", data, "--out", run, "--steps", 2, *TINY) == 0
+    before = checkpoints(run)
+    monkeypatch.setattr("slopecap.training.gan.GanTask.step", lambda *_: torch.empty(2**50))
+    assert slopecap("train", data, "--out", run, "--steps", 4, *TINY) == 1
+    assert "--accumulate" in capsys.readouterr().err and checkpoints(run) == before

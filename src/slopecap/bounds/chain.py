@@ -38,10 +38,26 @@ class Ellipsoid(NamedTuple):
         ceiling.raise_over(self.matrix[None])
         return root_of_sum([times(self.scale, ceiling.bound)])
 
-    def widths(self) -> Tensor:
-        """The reach of `matrix`, whose largest entry is 1, along each e_i - e_j."""
-        diagonal = self.matrix.diagonal()
-        return (diagonal + diagonal[:, None] - 2 * self.matrix + 16 * ROUNDING).sqrt()
+    def widths(self, rows: Tensor) -> Tensor:
+        """The reach of `matrix` along e_i - e_j, for each i in `rows` and every j."""
+        return _widths(self.matrix.diagonal(), self.matrix[rows], rows)
+
+
+def row_distances(layer: Dense, rows: Tensor) -> Tensor:
+    """The widths of the unit ball's image, without a matrix of all pairs of outputs."""
+    weight = layer.weight.double()
+    return _widths(weight.square().sum(1) + _gram_error(layer), weight[rows] @ weight.T, rows)
+
+
+def _widths(diagonal: Tensor, entries: Tensor, rows: Tensor) -> Tensor:
+    return (diagonal + diagonal[rows, None] - 2 * entries + 16 * ROUNDING * diagonal.max()).sqrt()
+
+
+def _gram_error(layer: Dense) -> float:
+    """Bounds the norm of the error in W W^T, from rounding and from the weight's own."""
+    size = float(layer.weight.double().norm())
+    rounding = (2 * layer.weight.shape[1] + 16) * ROUNDING * size**2
+    return rounding + layer.error * (2 * size + layer.error) + 1e-300
 
 
 def ellipsoids(chain: Chain, effort: float, tick: Callable[[float], None]) -> list[Ellipsoid]:
@@ -63,9 +79,8 @@ def through_weight(before: Ellipsoid | None, layer: Dense) -> Ellipsoid:
     inner, scale = (None, Decimal(1)) if before is None else before
     matrix = weight @ weight.T if inner is None else weight @ inner @ weight.T
     matrix = (matrix + matrix.T) / 2
-    size, stretch = float(weight.norm()), 1.0 if inner is None else float(inner.norm())
-    rounding = (2 * weight.shape[1] + 16) * ROUNDING * size**2
-    matrix.diagonal().add_(stretch * (rounding + layer.error * (2 * size + layer.error)) + 1e-300)
+    stretch = 1.0 if inner is None else float(inner.norm())
+    matrix.diagonal().add_(stretch * _gram_error(layer) + 1e-300)
     largest = float(matrix.diagonal().max())
     return Ellipsoid(matrix / largest, times(scale, largest))
 

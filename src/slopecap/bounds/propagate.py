@@ -7,7 +7,7 @@ from decimal import Decimal
 import torch
 from torch import Tensor
 
-from slopecap.bounds.chain import Ellipsoid, ellipsoids, through_weight
+from slopecap.bounds.chain import Ellipsoid, ellipsoids, row_distances
 from slopecap.bounds.graph import (
     Activation,
     Blocked,
@@ -139,21 +139,21 @@ class Proof:
             for source, part in zip(sources, parts, strict=True):
                 weights[source] = weights.get(source, 0) + part
 
-    def between_outputs(self) -> Tensor:
-        """Entry (i, j) bounds the slope of output i minus output j, in units of `upper`."""
+    def between_outputs(self, rows: Tensor) -> Tensor:
+        """Entry (i, j) bounds the slope of output rows[i] minus output j, in units of `upper`."""
         last = self.output.source if isinstance(self.output.op, Reshape) else self.output
-        pairs = torch.full((last.size, last.size), math.sqrt(2) + 1e-15, dtype=torch.float64)
+        pairs = torch.full((len(rows), last.size), math.sqrt(2) + 1e-15, dtype=torch.float64)
         layer = last.op.layers[-1].op if isinstance(last.op, Chain) else last.op
         if not (isinstance(layer, Dense) and len(layer.weight) == last.size and self.upper):
             return pairs
         start = self.bounds[last.source]
         entering, whole = self._endings.get(last, (start, None))
-        alone = through_weight(None, layer) if layer.weight.double().norm() < 1e100 else None
-        for bound, ellipsoid in ((entering, alone), (start, whole)):
-            if ellipsoid is not None:
-                with rounding_up():
-                    unit = times(bound * root_of_sum([ellipsoid.scale]) / self.upper, 1.0)
-                pairs = pairs.minimum(ellipsoid.widths() * as_float(unit))
+        with rounding_up():
+            found = [(entering, row_distances(layer, rows))]
+            if whole is not None:
+                found.append((start * root_of_sum([whole.scale]), whole.widths(rows)))
+            for bound, widths in found:  # fmin passes over the NaN that an overflow leaves
+                pairs = pairs.fmin(widths * as_float(times(bound / self.upper, 1.0)))
         return pairs
 
 

@@ -25,17 +25,15 @@ def rounding_in(precision: torch.dtype) -> float:
 
 
 class Radii:
-    """Proves the slope of the margin between each two classes, once. Warns if there is none."""
+    """Proves the model's bound once, for any number of batches. Warns if there is none."""
 
     def __init__(self, scores: Step, effort: float, progress: Progress) -> None:
         last = scores.source if isinstance(scores.op, Reshape) else scores
         is_sigmoid = isinstance(last.op, Activation) and (last.op.low, last.op.high) in _SIGMOIDS
         self._threshold = 0.5 if is_sigmoid else 0.0  # for a single score
-        proof = Proof(merged(before_log_softmax(scores)), effort, progress)
+        self._proof = proof = Proof(merged(before_log_softmax(scores)), effort, progress)
         self._upper = as_float(proof.upper)
-        if self._upper < math.inf:
-            self._slopes = proof.between_outputs() * self._upper
-        else:
+        if self._upper == math.inf:
             why = " ".join(list_blockers(proof.blockers)) or "The bound is too large for a float."
             warnings.warn(f"Nothing is certified, so every radius is 0. {why}", stacklevel=4)
 
@@ -48,7 +46,8 @@ class Radii:
             ratios = ((scores - self._threshold).abs() - noise) / self._upper
         else:
             top, predicted = scores.max(1, keepdim=True)
-            ratios = (top - scores - noise) / self._slopes[predicted[:, 0]]
+            slopes = self._proof.between_outputs(predicted[:, 0]) * self._upper
+            ratios = (top - scores - noise) / slopes
             ratios = ratios.scatter(1, predicted, math.inf)
         # Rounding to float32 later adds less than this takes away.
         return ratios.amin(1).nan_to_num(0, math.inf, 0).clamp_min(0) * (1 - 2e-7)

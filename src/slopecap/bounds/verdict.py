@@ -15,11 +15,12 @@ from slopecap.errors import SlopecapError
 _SEARCH_WORK = 1e11  # multiplications in one forward pass, times steps
 _SEARCH_STEPS = (30, 400)
 _ROUNDING_IN_THE_MODEL = 1e-4
+_MOST_EFFORT = 1000
 
 
 def check_effort(effort: float) -> None:
-    if not 0 <= effort < math.inf:
-        raise SlopecapError(f"effort must be a finite number of at least 0; got {effort}.")
+    if not 0 <= effort <= _MOST_EFFORT:
+        raise SlopecapError(f"effort must be from 0 to {_MOST_EFFORT:,}; got {effort}.")
 
 
 def search_steps(multiplications: int, effort: float) -> int:

@@ -14,11 +14,11 @@ from slopecap.cli.measure import measure
 from slopecap.cli.predict import predict
 from slopecap.cli.sample import sample
 from slopecap.cli.train import classify, train
-from slopecap.errors import SlopecapError, printable
+from slopecap.errors import SlopecapError, is_out_of_memory, printable
 
 app = App(
     name="slopecap",
-    help="Measure and limit a neural network's Lipschitz constant, and train GANs on that footing.",
+    help="Measure and limit a neural network's Lipschitz constant, and train on that footing.",
     help_format="plaintext",
     default_parameter=Parameter(negative=()),
     suppress_keyboard_interrupt=False,
@@ -45,6 +45,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
             sys.exit(1)
         except (SlopecapError, OSError) as error:
             _complain("error", error)
+            sys.exit(1)
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            _complain("error", "Out of memory. Use a smaller model, size or count, or free some.")
             sys.exit(1)
         except KeyboardInterrupt:
             sys.exit(128 + signal.SIGINT)

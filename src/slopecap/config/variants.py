@@ -21,6 +21,8 @@ class Variant(NamedTuple):
 
 def variants(kind: type[Settings], entries: Sequence[str], shared: resolve.Given) -> list[Variant]:
     """Each entry is NAME or NAME:option=value,option=value. All are checked before any trains."""
+    if not entries:
+        raise SlopecapError(f"--recipes names none. Choose from: {', '.join(kind.recipes)}.")
     found = [_variant(kind, entry, shared) for entry in entries]
     if len({variant.folder.lower() for variant in found}) < len(found):
         raise SlopecapError("--recipes names an entry twice. Keep one of each.")

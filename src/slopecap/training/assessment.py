@@ -1,5 +1,6 @@
 """What a finished classifier is worth: accuracy, sensitivity, and proven and tried robustness."""
 
+import copy
 import math
 from collections.abc import Callable
 from typing import Any
@@ -44,9 +45,7 @@ def assess(
             holds = withstands(model, pixels[standing], predicted[tried][standing], reach)
             standing = standing.masked_scatter(standing, holds)
         attacked.append(_share(standing))
-    holds = withstands(model, pixels, predicted[tried], radii[tried].clamp_max(1e3))
-    if flipped := int((~holds & (radii[tried] > 0)).sum()):
-        raise AssertionError(f"{flipped} certified predictions were flipped: a bug in slopecap.")
+    _check_certificates(model, pixels, predicted[tried], radii[tried].clamp_max(1e3))
     return {
         "train_accuracy": _share(class_scores(model, seen).argmax(1) == seen.labels),
         "test_accuracy": _share(right),
@@ -64,6 +63,16 @@ def assess(
             "attacked": attacked,
         },
     }
+
+
+def _check_certificates(model: Classifier, pixels: Tensor, classes: Tensor, radii: Tensor) -> None:
+    """A radius can be tighter than float32's rounding, so a flip counts only in float64."""
+    suspects = ~withstands(model, pixels, classes, radii) & (radii > 0)
+    if suspects.any():
+        exact = copy.deepcopy(model).double()
+        holds = withstands(exact, pixels[suspects].double(), classes[suspects], radii[suspects])
+        if flipped := int((~holds).sum()):
+            raise AssertionError(f"{flipped} certified predictions flipped: a bug in slopecap.")
 
 
 def predict(model: Classifier, images: Labelled, progress: Progress) -> tuple[Tensor, Tensor]:

@@ -13,6 +13,7 @@ from slopecap.config.settings import DataFacts
 from slopecap.data import ImageSet
 from slopecap.errors import SlopecapError
 from slopecap.metrics.robustness import Labelled
+from slopecap.networks.classifier import Classifier
 from slopecap.training import plan
 from slopecap.training.assessment import assess
 from slopecap.training.checkpoints import Checkpoint
@@ -55,6 +56,7 @@ def classify(
         else:
             train, test = Labelled.whole(data), Labelled.whole(_load_test(test_path, data, display))
         settings = _complete(settings, facts, ranks.device)
+        plan.refuse_oversized(settings, facts, Classifier)
         task = ClassifierTask(settings, facts, train, test, ranks)
 
         def finish(recorder: Recorder, at: Position) -> None:

@@ -1,6 +1,7 @@
 """Fills in the settings that were left open, from the data and the hardware's properties."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -19,6 +20,10 @@ _SCALES = {
     "cuda": (64, 64, 50_000, 5_000),
 }
 _FEWEST_STEPS = 2_000
+_WIDTH_THAT_ALWAYS_FITS, _MOST_PARAMETERS = 128, 500_000_000
+_MOST_FEATURES = 2**32  # in one full-size feature map of a batch
+
+Builder = Callable[[Kind, DataFacts], torch.nn.Module]
 
 
 def default_side(device: torch.device) -> int:
@@ -59,12 +64,31 @@ def complete(
     )
 
 
-def refuse_uneven_batch(settings: Settings, ranks: int) -> None:
+def refuse_oversized(settings: Kind, facts: DataFacts, *networks: Builder[Kind]) -> None:
+    """Counts on the meta device, which allocates nothing. Narrow networks skip its slow import."""
+    if (settings.width or 0) <= _WIDTH_THAT_ALWAYS_FITS:
+        return
+    with torch.device("meta"):
+        count = sum(p.numel() for build in networks for p in build(settings, facts).parameters())
+    if count > _MOST_PARAMETERS:
+        raise SlopecapError(
+            f"These networks have {count:,} parameters, and the limit is {_MOST_PARAMETERS:,}. "
+            "Use a smaller --width."
+        )
+
+
+def refuse_unsuitable_batch(settings: Settings, facts: DataFacts, ranks: int) -> None:
     pieces = ranks * settings.accumulate
     if settings.batch % pieces:
         raise SlopecapError(
             f"A batch of {settings.batch} does not divide among {ranks} rank(s) with "
             f"--accumulate {settings.accumulate}. --batch must be a multiple of {pieces}."
+        )
+    most = _MOST_FEATURES // (facts.height * facts.width * (settings.width or 1))
+    if settings.batch // pieces > most:
+        raise SlopecapError(
+            f"At this size and width, at most {most:,} images go through a network at once. Use "
+            "a smaller --batch, or --accumulate."
         )
 
 

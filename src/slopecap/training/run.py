@@ -10,7 +10,7 @@ import torch
 from slopecap.config import resolve
 from slopecap.config.settings import DataFacts, Settings
 from slopecap.data import SAMPLE, ImageSet, load_images
-from slopecap.errors import SlopecapError, printable
+from slopecap.errors import SlopecapError, is_out_of_memory, printable
 from slopecap.training import plan
 from slopecap.training.checkpoints import Checkpoint
 from slopecap.training.folder import RunFolder
@@ -48,7 +48,7 @@ def run(
         settings, facts, task, measures, finish = prepare(earlier, ranks)
         if earlier:
             _refuse_other_data(facts, earlier.facts, out)
-        plan.refuse_uneven_batch(settings, ranks.count)
+        plan.refuse_unsuitable_batch(settings, facts, ranks.count)
         start = Position(earlier.step, earlier.seconds) if earlier else Position(0, 0.0)
         display.say(plan.summary(settings, facts, ranks.count))
         if earlier and earlier.step:
@@ -133,10 +133,6 @@ def _refuse_other_data(facts: DataFacts, stored: DataFacts, out: Path) -> None:
 def _explaining_failure(recorder: Recorder, out: Path) -> Iterator[None]:
     try:
         yield
-    except torch.OutOfMemoryError as error:
-        raise SlopecapError(
-            "The device ran out of memory. Add --accumulate 2, or more, and run this again."
-        ) from error
     except (NotFinite, OSError) as error:
         step = recorder.saved_step
         kept = f"The checkpoint at step {step:,} is kept" if step else "No checkpoint was saved"
@@ -144,3 +140,9 @@ def _explaining_failure(recorder: Recorder, out: Path) -> Iterator[None]:
             cause = printable(f"Cannot write to {out}: {error.strerror or error}.")
             raise SlopecapError(f"{cause}\n{kept}; mend that and run this again.") from error
         raise NotFinite(f"{error}\n{kept}. Try a lower learning rate in a new run.") from error
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise SlopecapError(
+            "The device ran out of memory. Add --accumulate 2, or more, and run this again."
+        ) from error

@@ -12,7 +12,7 @@ from slopecap.config.gan import GanSettings
 from slopecap.errors import SlopecapError, printable
 from slopecap.networks.classifier import Classifier
 from slopecap.networks.gan import Generator
-from slopecap.training.checkpoints import Checkpoint, newest_whole, under
+from slopecap.training.checkpoints import Checkpoint, Damaged, under
 from slopecap.training.folder import RunFolder
 from slopecap.training.limits import constrain_forward
 
@@ -23,7 +23,15 @@ Warn = Callable[[str], None]
 def open_checkpoint(run: Run, warn: Warn) -> Checkpoint:
     """A run folder's newest, or the one that `run` names."""
     path = Path(run).expanduser()
-    checkpoint = newest_whole([path], warn) if path.is_file() else RunFolder(path).newest(warn)
+    try:
+        is_file = path.is_file()
+        checkpoint = (
+            Checkpoint.from_bytes(path.read_bytes()) if is_file else RunFolder(path).newest(warn)
+        )
+    except Damaged as error:
+        raise SlopecapError(
+            printable(f"Cannot use {path}: {error}.") + " Name a run folder or a whole checkpoint."
+        ) from error
     if checkpoint is None:
         problem = "holds no checkpoint" if path.exists() else "does not exist"
         raise SlopecapError(printable(f"{path} {problem}.") + " Name the --out folder of a run.")

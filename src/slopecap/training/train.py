@@ -10,7 +10,7 @@ from slopecap.config import resolve
 from slopecap.config.gan import GanRecipe, GanSettings
 from slopecap.config.settings import DataFacts
 from slopecap.errors import SlopecapError, printable
-from slopecap.networks.gan import ARCHITECTURES
+from slopecap.networks.gan import ARCHITECTURES, Critic, Generator
 from slopecap.training import plan
 from slopecap.training.checkpoints import Checkpoint
 from slopecap.training.evaluation import Evaluation, Scoring
@@ -37,6 +37,7 @@ def train(
             raise SlopecapError(f"--conditional needs classes. {data.why_unlabelled}")
         facts = plan.describe_data(data)
         settings = complete(settings, facts, ranks.device)
+        plan.refuse_oversized(settings, facts, Generator, Critic)
         task = GanTask(settings, facts, data, ranks)
         if source and source is not earlier:
             task.start_from(source)

@@ -61,13 +61,14 @@ class Certifier:
                     "certify needs one row of class scores for each input; pick it with output=."
                 )
             self.examples = subject.examples
+            self._batch = _ELEMENTS_AT_ONCE // max(self.examples[0].numel(), outputs[0].numel())
             self._radii = Radii(capture(subject), effort, self._progress)
             self._exact, self._precision = subject.in_float64()
 
     def __call__(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """The index of each input's highest score, and its radius."""
         classes, radii = [], []
-        batches = inputs.split(max(1, _ELEMENTS_AT_ONCE // inputs[0].numel()))
+        batches = inputs.split(max(1, self._batch))
         with undisturbed():
             for done, batch in enumerate(batches):
                 self._progress("certifying", done / len(batches))
