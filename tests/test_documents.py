@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+import slopecap as sc
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -31,3 +33,8 @@ def test_links_lead_somewhere():
     for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
         for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name}: {target}"
+
+
+def test_the_reference_has_every_public_name():
+    reference = (ROOT / "docs" / "reference.md").read_text()
+    assert [name for name in sc.__all__ if not re.search(rf"`@?{name}\b", reference)] == []

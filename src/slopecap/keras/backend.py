@@ -1,6 +1,7 @@
 """`maths.ops.Ops` for Keras, and the few things that each backend does in its own way."""
 
 from collections.abc import Callable, Sequence
+from importlib import import_module
 from types import SimpleNamespace
 from typing import Any, cast
 
@@ -48,10 +49,8 @@ KERAS = cast(
         solve_unit_lower=_solve_unit_lower,
     ),
 )
-if (
-    BACKEND == "torch"
-):  # it runs eagerly, where each of Keras's checks costs more than its operation
-    pass
+if BACKEND == "torch":  # which runs eagerly, where Keras's checks cost more than the operations
+    KERAS = import_module("slopecap.bounds.ops").TORCH
 
 
 def working(x: Any) -> Array:

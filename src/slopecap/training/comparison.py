@@ -42,6 +42,8 @@ def compare(
     shared: resolve.Given = {} if {"steps", "minutes"} & first.keys() else {"steps": _USUAL_STEPS}
     if kind is GanSettings and "extractor" not in first:
         shared |= _judge(data, first, out / "judge", display)
+    if kind is not GanSettings and "evaluate_every" not in first:  # ten points for the curves
+        shared["evaluate_every"] = max(1, first.get("steps", _USUAL_STEPS) // 10)
     runs: Runs = {entry.name: [] for entry in entries}
     for number, (seed, entry) in enumerate(itertools.product(range(seeds), entries), 1):
         display.say(f"Run {number} of {seeds * len(entries)}: {printable(entry.name)}, seed {seed}")
