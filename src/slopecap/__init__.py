@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from slopecap.nn.measuring.certify import certify as certify
     from slopecap.nn.measuring.custom import register_bound as register_bound
     from slopecap.nn.measuring.measure import measure as measure
+    from slopecap.nn.migration import parameters_in_order as parameters_in_order
     from slopecap.nn.penalty import gradient_penalty as gradient_penalty
     from slopecap.nn.registry import register_layer as register_layer
     from slopecap.nn.regularise import WeightPenalty as WeightPenalty
@@ -39,6 +40,7 @@ _MODULES = {
     "nn.constrain": ["bake", "constrain", "unconstrain"],
     "nn.losses": ["critic_loss", "generator_loss", "margin_loss"],
     "nn.maxmin": ["MaxMin"],
+    "nn.migration": ["parameters_in_order"],
     "nn.penalty": ["gradient_penalty"],
     "nn.measuring.certify": ["certify"],
     "nn.measuring.custom": ["register_bound"],

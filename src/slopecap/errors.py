@@ -41,4 +41,5 @@ def listing(names: Iterable[str], most: int = 8) -> str:
 
 
 def missing_extra(user: str, extra: str) -> str:
-    return f'{user} needs the {extra} extra. In a checkout of slopecap: pip install ".[{extra}]"'
+    """pip takes the extra from the installed slopecap, wherever that came from."""
+    return f'{user} needs the {extra} extra: pip install "slopecap[{extra}]"'

@@ -41,7 +41,7 @@ def test_the_summary_and_predictions_agree_with_the_loaded_model(tmp_path, run, 
     np.savez(
         test, images=sample["images"][:99], labels=sample["labels"][:99], classes=sample["classes"]
     )
-    options = "--width", 8, "--batch", 32, "--steps", 60
+    options = "--recipe", "certified", "--width", 8, "--batch", 32, "--steps", 60
     assert slopecap("classify", SAMPLE, "--test", test, "--out", run, *options) == 0
     model, data = sc.load(run), sc.load_images(test)
     pixels = data.images / 255
@@ -115,8 +115,9 @@ def test_two_ranks_train_as_one(data, tmp_path):
 
 
 def test_mistakes_are_named_and_lose_nothing(data, run, tmp_path, capsys):
-    assert slopecap("classify", data, "--out", run, "--steps", 1, *TINY) == 0
-    assert slopecap("train", data, "--out", tmp_path / "gan", "--steps", 1, *TINY) == 0
+    options = "--steps", 1, *TINY
+    assert slopecap("classify", data, "--recipe", "certified", "--out", run, *options) == 0
+    assert slopecap("train", data, "--out", tmp_path / "gan", *options) == 0
     before, other = snapshot(run), tmp_path / "other"
     single = make_data(tmp_path / "single.npz", classes=["cat"])
     foreign = make_data(tmp_path / "foreign.npz", classes=["cat", "emu"])

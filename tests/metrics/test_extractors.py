@@ -156,7 +156,7 @@ def test_a_hub_model_gives_its_class_token_for_the_whole_image(tmp_path, kind):
 
 def test_a_missing_extra_gives_the_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(SlopecapError, match=r'pip install "\.\[hub\]"'):
+    with pytest.raises(SlopecapError, match=r'pip install "slopecap\[hub\]"'):
         from_hub("facebook/dinov2-small", CPU, False)
 
 

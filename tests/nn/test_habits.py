@@ -305,3 +305,17 @@ def test_checkpointed_method_that_reads_a_weight(reentrant, frozen):
         model(x).sum().backward()
         slopes.append(x.grad)
     assert_close(*slopes)
+
+
+@pytest.mark.parametrize("wrap", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm])
+def test_an_old_optimiser_s_order_is_recovered(wrap):
+    def build(wrap=lambda layer: layer):
+        return nn.Sequential(wrap(nn.Linear(3, 4)), nn.BatchNorm1d(4), wrap(nn.Linear(4, 4)))
+
+    old, new = build(wrap), sc.constrain(build(), conv="kernel", prove=False)
+    with warnings.catch_warnings(action="ignore"):
+        new.load_state_dict(old.state_dict())
+    ordered = sc.parameters_in_order(new, old.state_dict())
+    assert all(torch.equal(*pair) for pair in zip(ordered, old.parameters(), strict=True))
+    with pytest.raises(sc.SlopecapError, match=r"0\.weight"):
+        sc.parameters_in_order(new, build(nn.utils.parametrizations.weight_norm).state_dict())

@@ -68,6 +68,8 @@ def classify(
 ) -> None:
     """Train a classifier, and measure its accuracy and robustness. The same command resumes it.
 
+    The default recipe resists attacks best. For large proven radii, use --recipe certified.
+
     Parameters
     ----------
     data

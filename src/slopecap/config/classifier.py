@@ -6,25 +6,24 @@ from typing import Any, Literal
 from slopecap.config.settings import Basics, Recipe, Settings, Sitting
 
 _PENALISED = {"constraint": "penalise", "cap": 0.0}
-_CERTIFIED = {
-    "network": "shift",
-    "constraint": "orthogonal",
-    "loss": "margin",
-    "batch": 512,
-    "rate": 4e-3,
-    "decay_after": 0,
-    "average": 0.2,
-}
 
 RECIPES: dict[str, dict[str, Any]] = {
-    "default": _CERTIFIED,
+    "default": {"penalty": "loss-gradient"},
     "plain": {},
     "l2": _PENALISED | {"norm": "frobenius", "constraint_weight": 1e-3},
     "spectral-penalty": _PENALISED | {"constraint_weight": 1e-2},
     "spectral-norm": {"constraint": "normalise", "cap": 2.5},
     "gradient-penalty": {"penalty": "loss-gradient"},
     "cascade": {"scores": 4},
-    "certified": _CERTIFIED,
+    "certified": {
+        "network": "shift",
+        "constraint": "orthogonal",
+        "loss": "margin",
+        "batch": 512,
+        "rate": 4e-3,
+        "decay_after": 0,
+        "average": 0.2,
+    },
 }
 
 

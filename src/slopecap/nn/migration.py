@@ -1,12 +1,13 @@
 """Loads checkpoints saved under torch's `spectral_norm` and `weight_norm`, old style or new."""
 
 import warnings
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
 
 from slopecap.bounds.norm import Norm, as_matrix, bilinear, rows_first
-from slopecap.errors import printable
+from slopecap.errors import SlopecapError, listing, printable
 from slopecap.nn.spectral import SpectralConstraint
 from slopecap.nn.tracker import Tracker
 from slopecap.nn.weights import constraints_of
@@ -44,6 +45,25 @@ def accept_foreign_keys(layer: nn.Module, state: dict[str, Tensor], prefix: str)
             found = [state.pop(k) for k in vectors if k in state]
             if len(found) == 2 and isinstance(constraint, SpectralConstraint):
                 _inherit_sigma(constraint, key, state[key], *found)
+
+
+def parameters_in_order(model: nn.Module, state: Mapping[str, Tensor]) -> list[nn.Parameter]:
+    """The model's parameters in the order that the model which saved `state` had them.
+
+    An optimiser's state goes by position, and torch's `spectral_norm` moves a weight to the end.
+    """
+    by_key = {}
+    for key, parameter in model.named_parameters(remove_duplicate=False):
+        path, dot, name = key.rpartition(".")
+        for pattern in ("{}", *(raw for raw, *_ in _SPECTRAL_NORM_KEYS)):
+            by_key[path + dot + pattern.format(name)] = parameter
+    ordered = dict.fromkeys(by_key[key] for key in state if key in by_key)
+    if missing := [key for key, found in model.named_parameters() if found not in ordered]:
+        raise SlopecapError(
+            f"The checkpoint has no single parameter for {listing(missing)}, so its optimiser's "
+            "state cannot fit. Start a new optimiser."
+        )
+    return list(ordered)
 
 
 def _with_lengths(lengths: Tensor, directions: Tensor) -> Tensor:
