@@ -3,19 +3,20 @@
 KERAS_BACKEND=jax python benchmarks/keras_fit.py [cnn mlp]
 """
 
-import functools
 import sys
+import time
 
 import keras
 import numpy as np
 from keras import layers
-from timing import interleaved
 
 import slopecap as sc_torch
 import slopecap.keras as sc
 from slopecap.data import SAMPLE
 
-STEPS = {"cnn": 8, "mlp": 60}
+STEPS = {"cnn": 8, "mlp": 60}  # a turn
+WARM_UP, ROUNDS = 5, 7
+STARTS = range(0, 3968, 64)
 
 
 def cnn():
@@ -47,19 +48,32 @@ def build(network, kind):
     return model
 
 
+class Stopwatch(keras.callbacks.Callback):
+    """Leaves out what surrounds an epoch, as TensorFlow's data pipeline is slow to shut down."""
+
+    def __init__(self):
+        self.laps = []
+
+    def on_epoch_begin(self, epoch, logs=None):
+        self.started = time.perf_counter()
+
+    def on_epoch_end(self, epoch, logs=None):
+        self.laps.append(time.perf_counter() - self.started)
+
+
 if __name__ == "__main__":
     data = sc_torch.load_images(SAMPLE)
-    images, labels = data.images.permute(0, 2, 3, 1).numpy() / np.float32(127.5) - 1, data.labels
+    images = data.images.permute(0, 2, 3, 1).numpy() / np.float32(127.5) - 1
     for name in sys.argv[1:] or STEPS:
-        kinds, count = (
-            ["plain", "built-in", "kernel", "true"][: 4 - (name == "mlp")],
-            64 * STEPS[name],
-        )
-        options = {"x": images[:count], "y": labels.numpy()[:count], "batch_size": 64, "verbose": 0}
-        jobs = {
-            kind: functools.partial(build(globals()[name], kind).fit, **options) for kind in kinds
-        }
-        seconds = interleaved(jobs, rounds=5)
+        kinds = ["plain", "built-in", "kernel", *["true"] * (name == "cnn")]
+        batches = [(images[at : at + 64], data.labels[at : at + 64].numpy()) for at in STARTS]
+        models = {kind: (build(globals()[name], kind), Stopwatch()) for kind in kinds}
+        for turn in range(WARM_UP + ROUNDS):
+            chosen = (batches * 20)[turn * STEPS[name] :][: STEPS[name]]
+            x, y = map(np.concatenate, zip(*chosen, strict=True))
+            for model, watch in models.values():
+                model.fit(x, y, batch_size=64, verbose=0, callbacks=[watch])
+        seconds = {kind: np.median(watch.laps[WARM_UP:]) for kind, (_, watch) in models.items()}
         cells = [
             f"{kind} {taken / STEPS[name] * 1e3:.1f} ms ({taken / seconds['built-in']:.2f})"
             for kind, taken in seconds.items()

@@ -28,6 +28,7 @@ from slopecap.maths.waves import real_parts
 # How far above the truth a convolution's bound may lie: the first that fits the work allowed.
 _SLACKS = (0.002, 0.005, 0.015)
 _WORK_FOR_TIGHTER_SLACK = 4e6
+_ROWS_A_BLOCK = 512
 
 
 def prove_norm(weight: Tensor, operator: Spectral) -> Norm:
@@ -54,11 +55,21 @@ def prove_norm(weight: Tensor, operator: Spectral) -> Norm:
 def _prove_matrix(matrix: Tensor) -> tuple[float, Terms]:
     wide = matrix if matrix.shape[0] <= matrix.shape[1] else matrix.T
     ceiling = Ceiling()
-    ceiling.raise_over((wide @ wide.T)[None])
+    ceiling.raise_over(_gram(wide)[None])
     assert ceiling.vector is not None
     short, long = ceiling.vector.clone(), unit(TORCH, ceiling.vector @ wide)
     term = (short, long) if wide is matrix else (long, short)
     return norm_under(ceiling, wide[None, None]), (term,)
+
+
+def _gram(wide: Tensor) -> Tensor:
+    """W W^T, with the blocks above the diagonal copied from those below it."""
+    gram = wide.new_empty(len(wide), len(wide))
+    for start in range(0, len(wide), _ROWS_A_BLOCK):
+        end = start + _ROWS_A_BLOCK
+        gram[start:end, :end] = block = wide[start:end] @ wide[:end].T
+        gram[:start, start:end] = block[:, :start].T
+    return gram
 
 
 def norm_under(ceiling: Ceiling, kernel: Tensor) -> float:

@@ -13,6 +13,7 @@ from slopecap.bounds.report import Blocker, Layer, Report
 from slopecap.errors import SlopecapError
 
 _SEARCH_WORK = 1e11  # multiplications in one forward pass, times steps
+_READING_A_WEIGHT = 16  # in multiplications: one sample through dense layers waits on memory
 _SEARCH_STEPS = (30, 400)
 _ROUNDING_IN_THE_MODEL = 1e-4
 _MOST_EFFORT = 1000
@@ -23,8 +24,8 @@ def check_effort(effort: float) -> None:
         raise SlopecapError(f"effort must be from 0 to {_MOST_EFFORT:,}; got {effort}.")
 
 
-def search_steps(multiplications: int, effort: float) -> int:
-    affordable = _SEARCH_WORK / (multiplications + 1)
+def search_steps(multiplications: int, weights: int, effort: float) -> int:
+    affordable = _SEARCH_WORK / (multiplications + _READING_A_WEIGHT * weights + 1)
     return int(effort * min(max(affordable, _SEARCH_STEPS[0]), _SEARCH_STEPS[1]))
 
 

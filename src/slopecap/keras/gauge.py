@@ -82,25 +82,27 @@ class Gauge:
     def read(self, kernel: Array, state: Array, training: bool) -> tuple[Array, Array | None]:
         """The norm as a differentiable scalar, and the new state if it may have changed."""
         matrix = KERAS.reshape(kernel, (self._columns, self._rows))
-        fixed = ops.stop_gradient(matrix)
-        fingerprint = KERAS.constant(self._probe, fixed) @ fixed
         settled, before, anchor, lefts, rights = (self._part(state, i) for i in range(5))
-        change = abs(_bilinear(fixed, lefts, rights) - before)
+        # One read of the weight gives both its fingerprint and the norm along the old vectors.
+        images = ops.concatenate([KERAS.constant(self._probe, matrix), rights]) @ matrix
+        fingerprint, value = ops.stop_gradient(images[:1]), _dot(images[1:], lefts)
         moved = KERAS.length(fingerprint - anchor)[0, 0] * self._reach
-        drift = ops.maximum(moved, _FALL_AS_DRIFT * change) / (before + TINY)
+        fallen = _FALL_AS_DRIFT * abs(ops.stop_gradient(value) - before)
+        drift = KERAS.where(fallen > moved, fallen, moved) / (before + TINY)
         if training:
-            afresh = ops.logical_not(drift < _DRIFT_OF_A_NEW_WEIGHT)
-            passes = ops.where(drift > _DRIFT_IN_TRAINING, ops.ceil(drift / _DRIFT_A_PASS), 0.0)
+            holds = drift < _DRIFT_IN_TRAINING
         else:
-            afresh, passes = ops.logical_not((drift < _DRIFT_OF_ROUNDING) & (settled == 1)), 0.0
-        passes = ops.cast(ops.where(afresh, _PASSES_FROM_SCRATCH, passes), "int32")
-        if is_known(passes) and not passes:
-            return _bilinear(matrix, lefts, rights), None
+            holds = (drift < _DRIFT_OF_ROUNDING) & (settled == 1)
+        if is_known(holds) and holds:
+            return value, None
 
         def advance() -> Array:
-            return self._advance(fixed, fingerprint, state, afresh, passes)
+            afresh = ops.logical_not(ops.logical_and(training, drift < _DRIFT_OF_A_NEW_WEIGHT))
+            passes = ops.where(afresh, _PASSES_FROM_SCRATCH, ops.ceil(drift / _DRIFT_A_PASS))
+            fixed = ops.stop_gradient(matrix)
+            return self._advance(fixed, fingerprint, state, afresh, ops.cast(passes, "int32"))
 
-        state = advance() if is_known(passes) else ops.cond(passes > 0, advance, lambda: state)
+        state = advance() if is_known(holds) else ops.cond(holds, lambda: state, advance)
         return _bilinear(matrix, self._part(state, 3), self._part(state, 4)), state
 
     def _advance(
@@ -123,7 +125,11 @@ class Gauge:
 
 
 def _bilinear(matrix: Array, lefts: Array, rights: Array) -> Array:
-    return KERAS.sum(KERAS.reshape(rights @ matrix * lefts, (-1,)), 0)
+    return _dot(rights @ matrix, lefts)
+
+
+def _dot(first: Array, second: Array) -> Array:
+    return KERAS.sum(KERAS.reshape(first * second, (-1,)), 0)
 
 
 def converged(matrix: Array, passes: int) -> Array:

@@ -1,5 +1,6 @@
 """Power iteration. It approaches the norm from below, so it estimates and never proves."""
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -16,6 +17,7 @@ def noise(shape: tuple[int, ...]) -> np.ndarray:
     return np.random.default_rng(shape).standard_normal(shape, dtype=np.float32)
 
 
+@functools.lru_cache(64)
 def nudge(shape: tuple[int, ...]) -> np.ndarray:
     """Added to vectors before each use, so that none stays at zero or blind to a direction."""
     values = noise(shape)

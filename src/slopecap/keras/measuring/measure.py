@@ -43,7 +43,8 @@ def measure(
         for call in capture.calls
         if isinstance(call.layer, keras.Layer)
     )
-    function, steps = subject.as_torch(), search_steps(multiplications, effort)
+    function = subject.as_torch()
+    steps = search_steps(multiplications, model.count_params(), effort)
     found = search(function, function, torch.float32, subject.examples.split(1), steps, shown)
     pair = found.first.float().numpy(), found.second.float().numpy()
     return conclude(capture.output, found.slope, pair, table, subject.notes, effort, shown)
@@ -72,10 +73,8 @@ def certify(
         subject.replaced[called[-1]] = logits
         capture = Capture(subject)
     radii_of, scores_of = Radii(capture.output, effort, shown), compiled(subject.outputs)
-    batches, radii = (
-        subject.examples.split(max(1, _ELEMENTS_AT_ONCE // subject.examples[0].numel())),
-        [],
-    )
+    size = _ELEMENTS_AT_ONCE // max(subject.examples[0].numel(), capture.output.size)
+    batches, radii = subject.examples.split(max(1, size)), []
     for done, batch in enumerate(batches):
         shown("certifying", done / len(batches))
         scores = to_torch(scores_of(ops.convert_to_tensor(batch.numpy()))[0])

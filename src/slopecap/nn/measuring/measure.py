@@ -40,7 +40,8 @@ def measure(
         subject = Subject(model, example, wrt, output)
         calls = observe(subject)
         layers = layer_table(subject, calls, shown)
-        steps = search_steps(multiplications(subject.model, calls), effort)
+        weights = sum(weight.numel() for weight in subject.model.parameters())
+        steps = search_steps(multiplications(calls), weights, effort)
         exact, precision = subject.in_float64()
         functions = _repeatable(subject), _repeatable(exact)
         lower, first, second = search(

@@ -45,9 +45,9 @@ def observe(subject: Subject) -> Calls:
     return calls
 
 
-def multiplications(model: nn.Module, calls: Calls) -> int:
+def multiplications(calls: Calls) -> int:
     """Roughly, in one forward pass."""
-    count = sum(weight.numel() for weight in model.parameters())
+    count = 0
     for layer, shapes in calls.items():
         weight = getattr(layer, "weight", None)
         if isinstance(weight, Tensor) and not isinstance(layer, nn.Embedding):
