@@ -145,3 +145,11 @@ def test_an_entry_larger_than_memory_can_be_mapped():
     entries()[0].unlink()
     pixels[-1] = 1
     assert pixels[-2:].tolist() == [0, 1]
+
+
+def test_naming_the_shape_that_was_left_open_decodes_nothing(folder, monkeypatch):
+    first = load_images(folder)
+    assert load_images(folder, 8, channels=3).images.shape == (3, 3, 8, 8)
+    assert load_images(folder, 9).images.shape == (3, 1, 9, 9)
+    monkeypatch.setattr("slopecap.data.pictures.decode", no_decoding)
+    assert load_images(folder, 8, channels=1).digest == first.digest

@@ -43,14 +43,22 @@ class Index:
 Entry = tuple[np.ndarray, Index]
 
 
+def _place(source: object, state: object, options: object) -> Path:
+    root = os.environ.get("SLOPECAP_CACHE") or platformdirs.user_cache_dir("slopecap")
+    keys = _key(source), _key([_VERSION, PIL.__version__, state]), _key(options)
+    return Path(root).expanduser() / "images" / f"{'-'.join(keys)}.pixels"
+
+
+def existing(source: object, state: object, options: object) -> Entry | None:
+    return _open(_place(source, state, options))
+
+
 def cached(
     source: object, state: object, options: object, build: Callable[[IO[bytes]], Index]
 ) -> Entry:
     """The entry for a source in this state, built if need be by writing its pixels to a file."""
-    root = os.environ.get("SLOPECAP_CACHE") or platformdirs.user_cache_dir("slopecap")
-    folder = Path(root).expanduser() / "images"
-    source_key, state_key = _key(source), _key([_VERSION, PIL.__version__, state])
-    path = folder / f"{source_key}-{state_key}-{_key(options)}.pixels"
+    path = _place(source, state, options)
+    folder, (source_key, state_key, _) = path.parent, path.stem.split("-")
     if entry := _open(path):
         return entry
     try:

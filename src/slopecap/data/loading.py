@@ -15,7 +15,7 @@ from typing import Literal
 import torch
 
 from slopecap.data import containers
-from slopecap.data.cache import cached
+from slopecap.data.cache import Entry, cached, existing
 from slopecap.data.folders import PictureFiles, ZippedPictureFiles
 from slopecap.data.labels import match_classes
 from slopecap.data.listing import list_folder, list_zip, suffix_of
@@ -74,14 +74,19 @@ def load_images(
     if split not in ("train", "test"):
         raise SlopecapError(f"split must be 'train' or 'test', not {split!r}.")
     known = [] if classes is None else [str(name) for name in classes]
-    target = Target(_pair(default_size), KEEP_SIZE_UP_TO) if size is None else Target(_pair(size))
+    automatic = Target(_pair(default_size), KEEP_SIZE_UP_TO)
+    target = automatic if size is None else Target(_pair(size))
 
     with ExitStack() as stack:
         with reading(path):
             source = _open_source(path, split, known, stack)
         build = partial(pack, path, source, target, channels, progress or (lambda *_: None))
         part = [str(path.resolve()), "" if isinstance(source, PictureFiles) else split]
-        pixels, index = cached(part, source.state, [astuple(target), channels], build)
+        # A resumed run names the size that its first sitting left open.
+        entry = existing(part, source.state, [astuple(automatic), None])
+        if entry is None or not _has_shape(entry, channels, None if size is None else target.size):
+            entry = cached(part, source.state, [astuple(target), channels], build)
+        pixels, index = entry
         found = source.label(index.names)
     if known:
         found = match_classes(found, known)
@@ -98,6 +103,11 @@ def load_images(
         digest=digest.hexdigest(),
         why_unlabelled=printable(found.why_unlabelled),
     )
+
+
+def _has_shape(entry: Entry, channels: int | None, size: Size | None) -> bool:
+    shape = entry[0].shape
+    return channels in (None, shape[1]) and size in (None, shape[2:])
 
 
 def _pair(size: int | Sequence[int]) -> Size:
