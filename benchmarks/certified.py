@@ -20,8 +20,8 @@ import slopecap as sc
 
 OPTIONS = {"fashion": [], "cifar": ["--mirror"]}
 PEERS = {
-    "fashion": torchlip_peer.Choice(),
-    "cifar": torchlip_peer.Choice(),
+    "fashion": torchlip_peer.Choice(width=256, batch=1024, rate=6e-3),
+    "cifar": torchlip_peer.Choice(width=128, batch=512, rate=5e-3, moves=("mirror", "jitter")),
 }
 
 

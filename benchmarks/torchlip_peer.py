@@ -21,8 +21,8 @@ class Choice:
     width: int = 256
     batch: int = 256
     rate: float = 2e-3
-    margin: float = 0.2
-    temperature: float = 0.1
+    margin: float = 0.7
+    temperature: float = 0.2
     moves: tuple[str, ...] = ()
 
 
@@ -54,7 +54,9 @@ def train(choice, images, labels, seconds):
         scores = model(augment(images[rows] / 255 - 0.5, choice.moves))
         adam.param_groups[0]["lr"] = choice.rate * (1 + math.cos(math.pi * share)) / 2
         sc.margin_loss(scores, labels[rows], choice.margin, choice.temperature).backward()
-        adam.step()
+        # Its orthogonalisation sometimes overflows, which would end the run.
+        if nn.utils.get_total_norm([p.grad for p in model.parameters()]).isfinite():
+            adam.step()
         adam.zero_grad()
         steps += 1
     return model.eval().vanilla_export(), steps

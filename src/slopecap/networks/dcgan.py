@@ -7,15 +7,8 @@ import math
 
 from torch import nn
 
-from slopecap.networks.layers import (
-    BatchNorm,
-    Crop,
-    FromMaps,
-    ToMaps,
-    halvings,
-    level_count,
-    level_widths,
-)
+from slopecap.networks.batch_norm import BatchNorm
+from slopecap.networks.layers import Crop, FromMaps, ToMaps, halvings, level_count, level_widths
 
 WIDTH = 64
 

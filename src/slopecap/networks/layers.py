@@ -1,10 +1,9 @@
 """Parts that the architectures share. Feature maps are channels-last throughout."""
 
 import math
-from typing import Any
 
 import torch
-from torch import Tensor, distributed, nn
+from torch import Tensor, nn
 from torch.nn import functional
 
 
@@ -81,38 +80,6 @@ class Crop(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         height, width = self.size
         return x if x.shape[2:] == self.size else channels_last(x[:, :, :height, :width])
-
-
-class BatchNorm(nn.BatchNorm2d):
-    """Can take its statistics over all ranks. torch's SyncBatchNorm does not run on a CPU."""
-
-    over_ranks = False  # set for networks that every rank runs in step
-
-    def forward(self, x: Tensor) -> Tensor:
-        if not (self.training and self.over_ranks and distributed.is_initialized()):
-            return super().forward(x)
-        exact, ranks = x.float(), distributed.get_world_size()
-        moments = torch.stack([exact.mean((0, 2, 3)), exact.square().mean((0, 2, 3))])
-        mean, square = _SumOverRanks.apply(moments) / ranks
-        variance, count = (square - mean.square()).clamp_min(0), ranks * x[:, 0].numel()
-        assert self.running_mean is not None and self.running_var is not None and self.momentum
-        self.running_mean.lerp_(mean.detach(), self.momentum)
-        self.running_var.lerp_(variance.detach() * count / (count - 1), self.momentum)
-        scale = self.weight * (variance + self.eps).rsqrt()
-        shift = self.bias - mean * scale
-        return torch.addcmul(shift[:, None, None], exact, scale[:, None, None]).to(x.dtype)
-
-
-class _SumOverRanks(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        total = x.clone(memory_format=torch.contiguous_format)
-        distributed.all_reduce(total)
-        return total
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return _SumOverRanks.apply(gradient)
 
 
 @torch.no_grad()

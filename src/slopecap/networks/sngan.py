@@ -8,8 +8,8 @@ import math
 from torch import Tensor, nn
 from torch.nn import functional
 
+from slopecap.networks.batch_norm import BatchNorm
 from slopecap.networks.layers import (
-    BatchNorm,
     ConvPool,
     Crop,
     ToMaps,

@@ -11,8 +11,9 @@ from slopecap.config.gan import GanSettings
 from slopecap.config.settings import DataFacts
 from slopecap.data import ImageSet, grid
 from slopecap.errors import SlopecapError, printable
+from slopecap.networks.batch_norm import BatchNorm
 from slopecap.networks.gan import Critic, Generator
-from slopecap.networks.layers import BatchNorm, channels_last
+from slopecap.networks.layers import channels_last
 from slopecap.nn.losses import critic_loss, generator_loss
 from slopecap.training.augment import DRAWS, augment
 from slopecap.training.average import Average, calibrate
