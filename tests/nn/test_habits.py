@@ -5,6 +5,7 @@ import io
 import pickle
 import shutil
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -319,3 +320,16 @@ def test_an_old_optimiser_s_order_is_recovered(wrap):
     assert all(torch.equal(*pair) for pair in zip(ordered, old.parameters(), strict=True))
     with pytest.raises(sc.SlopecapError, match=r"0\.weight"):
         sc.parameters_in_order(new, build(nn.utils.parametrizations.weight_norm).state_dict())
+
+
+def test_a_thread_s_first_pass_may_be_compiled():
+    def passes():
+        compiled = torch.compile(model, backend="eager", fullgraph=True)
+        compiled(X)
+        with torch.compiler.set_stance("fail_on_recompile"):
+            return compiled(X)
+
+    torch.compiler.reset()
+    model = sc.constrain(Net())
+    with ThreadPoolExecutor(1) as pool:
+        assert_close(pool.submit(passes).result(), model(X))

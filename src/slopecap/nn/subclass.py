@@ -21,7 +21,8 @@ _NEVER_READ_WEIGHTS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 
 class _Scope(threading.local):
-    normalised: bool | None = None  # None outside any forward pass
+    def __init__(self) -> None:  # torch.compile's guards fail on a class-level default
+        self.normalised: bool | None = None  # None outside any forward pass
 
 
 _SCOPE = _Scope()
