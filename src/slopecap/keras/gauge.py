@@ -95,14 +95,14 @@ class Gauge:
             holds = (drift < _DRIFT_OF_ROUNDING) & (settled == 1)
         if is_known(holds) and holds:
             return value, None
+        fixed = ops.stop_gradient(matrix)  # outside the branch, or TensorFlow differentiates it
 
         def advance() -> Array:
             afresh = ops.logical_not(ops.logical_and(training, drift < _DRIFT_OF_A_NEW_WEIGHT))
             passes = ops.where(afresh, _PASSES_FROM_SCRATCH, ops.ceil(drift / _DRIFT_A_PASS))
-            fixed = ops.stop_gradient(matrix)
             return self._advance(fixed, fingerprint, state, afresh, ops.cast(passes, "int32"))
 
-        state = advance() if is_known(holds) else ops.cond(holds, lambda: state, advance)
+        state = advance() if is_known(holds) else ops.cond(~holds, advance, lambda: state)
         return _bilinear(matrix, self._part(state, 3), self._part(state, 4)), state
 
     def _advance(
