@@ -39,7 +39,8 @@ def build_critic(width):
         model.add(layers.LeakyReLU(0.2))
     model.add(layers.Flatten())
     model.add(sc.CascadeHead(scores=4))
-    return sc.constrain(model, conv="kernel")
+    # At the article's length of 1, the gammas keep every score far inside the hinge's margin.
+    return sc.constrain(model, {"batch_norm*": (3 * width) ** 0.5, "*": 1.0}, conv="kernel")
 
 
 class Gan(keras.Model):
@@ -50,13 +51,17 @@ class Gan(keras.Model):
         self.generator, self.critic = build_generator(width), build_critic(width)
         self.seeds = keras.random.SeedGenerator(0)
 
+    def scores(self, real, fake):
+        """In one batch, or BatchNorm would hide any difference in their means."""
+        return ops.split(self.critic(ops.concatenate([real, fake])), 2)
+
     def call(self, real):
         latents = keras.random.normal((BATCH, LATENTS), seed=self.seeds)
         fake = self.generator(latents)
-        on_real, on_fake = self.critic(real), self.critic(ops.stop_gradient(fake))
+        on_real, on_fake = self.scores(real, ops.stop_gradient(fake))
         # The generator's loss must move the generator alone: the second term, which has the same
         # value, cancels its pull on the critic.
-        fooling = sc.generator_loss(self.critic(fake)) - sc.generator_loss(on_fake)
+        fooling = sc.generator_loss(self.scores(real, fake)[1]) - sc.generator_loss(on_fake)
         self.add_loss(sc.critic_loss(on_real, on_fake) + fooling)
         return on_fake
 
@@ -70,7 +75,7 @@ if __name__ == "__main__":
     batches = (images[np.random.randint(len(images), size=BATCH)] for _ in range(2**62))
 
     gan = Gan(arguments.width)
-    gan.compile(keras.optimizers.Adam(1e-3, beta_1=0.5, use_ema=True))
+    gan.compile(keras.optimizers.Adam(3e-3, beta_1=0.0, beta_2=0.99, use_ema=True))
     gan.fit(
         ((batch,) for batch in batches), steps_per_epoch=arguments.steps, shuffle=False, verbose=2
     )
