@@ -268,3 +268,9 @@ def test_recovers_from_nan_weights(training):
     assert model(x).isnan().all()
     model.load_state_dict(good)
     assert norms(model) == pytest.approx([1, 1], abs=0.02)
+
+
+@pytest.mark.parametrize("shape", [(1100, 1200), (1300, 513)])
+def test_a_dense_layer_of_several_blocks_of_rows(shape):
+    weight = sc.bake(sc.constrain(nn.Linear(*shape))).weight
+    assert 0.9999 <= torch.linalg.matrix_norm(weight.double(), 2) <= 1
